@@ -1,0 +1,50 @@
+"""The `akv` command. Each subcommand is a module with `SUMMARY`, `EXTRA`, `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+
+from akv import __version__
+from akv.cli.errors import CommandError
+
+__all__ = ["main"]
+
+_COMMANDS = ("serve", "demo", "replay")
+_MODULES_OF_EXTRA = {
+    "system": ("fastapi", "jinja2", "platformdirs", "psutil", "rich", "torch", "transformers", "uvicorn"),
+    "lab": ("jinja2", "rich", "transformers"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="akv", description="Cache engineering for agents.")
+    parser.add_argument("--version", action="version", version=f"akv {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {name: importlib.import_module(f"akv.cli.{name}") for name in _COMMANDS}
+    for name, command in commands.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
+    arguments = parser.parse_args(argv)
+    command = commands[arguments.command]
+    # Otherwise Transformers announces the absence of torch to commands that only need a tokenizer.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        _require(command.EXTRA)
+        status: int = command.run(arguments)
+    except CommandError as error:
+        print(f"akv {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _require(extra: str) -> None:
+    missing = [name for name in _MODULES_OF_EXTRA[extra] if importlib.util.find_spec(name) is None]
+    if missing:
+        raise CommandError(
+            f"this command needs the '{extra}' extra (missing: {', '.join(missing)}). "
+            f"Install it with: pip install 'akv-agent[{extra}]', or in a checkout: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,52 @@
+"""What goes into the engine and what comes out: tokens and operations, never messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from akv.system.cache import Operation, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    seed: int | None = None
+    max_tokens: int | None = None  # None uses whatever room is left
+    ignore_eos: bool = False
+    top_logprobs: int | None = None  # None reports nothing; 0, the chosen token's log-probability alone
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    tokens: Sequence[int]
+    operations: Sequence[Operation] = ()  # in the order they run
+    sampling: Sampling = Sampling()
+    salt: str = ""  # requests with different salts share no cache
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """One generated token. A stop token is reported like any other, with `finish_reason` "stop"."""
+
+    token: int
+    usage: Usage
+    finish_reason: Literal["stop", "length"] | None = None
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # (token, log-probability), likeliest first
+
+
+class TooLongError(ValueError):
+    """A request that can never run, because it passes the model's window or the size of the cache."""
+
+    def __init__(self, limit: Literal["window", "cache"], limit_tokens: int, prompt_tokens: int, output_tokens: int):
+        super().__init__(f"{prompt_tokens} + {output_tokens} tokens do not fit in a {limit} of {limit_tokens}")
+        self.limit = limit
+        self.limit_tokens = limit_tokens
+        self.prompt_tokens = prompt_tokens  # positions (window) or entries (cache) in use where it overflows
+        self.output_tokens = output_tokens  # 0 if the history overflows by itself
+
+
+class ModelError(Exception):
+    """The model cannot be loaded, or cannot be run exactly. The message is one line for the user."""
