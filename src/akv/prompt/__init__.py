@@ -1,0 +1,7 @@
+"""Messages to tokens that know their owner, and generated tokens back to text."""
+
+from akv.prompt.errors import PromptError
+from akv.prompt.renderer import Prompt, Renderer
+from akv.prompt.reply_text import ReplyText
+
+__all__ = ["Prompt", "PromptError", "Renderer", "ReplyText"]

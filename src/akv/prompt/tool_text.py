@@ -1,0 +1,59 @@
+"""Writes as message text whatever part of tool use a template would leave out.
+
+The format is the one SmolLM2-Instruct was tuned on: schemas as a JSON list within <tools>, and all the calls of a turn
+as a JSON list within <tool_call>. Each message is rewritten from itself alone, so prompts still only grow.
+"""
+
+import json
+from typing import Any
+
+from akv.prompt.messages import Message, Tool
+from akv.prompt.template import Habits
+
+_INSTRUCTIONS = (
+    "You have access to the following tools:\n<tools>{schemas}</tools>\n\n"
+    "To call tools, reply in this format:\n"
+    '<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1"}}}}]</tool_call>'
+)
+
+
+def spell_out_tool_use(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Message]:
+    """One message for each one given, after a new system message if the tools need one."""
+    messages = [_spell_out(message, habits) for message in messages]
+    if not tools or habits.writes_tools:
+        return messages
+    instructions = _INSTRUCTIONS.format(schemas=_json(tools))
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    return [first | {"content": f"{first['content']}\n\n{instructions}".lstrip()}, *rest]
+
+
+def _spell_out(message: Message, habits: Habits) -> Message:
+    if message["role"] == "tool" and not habits.writes_results:
+        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    if "tool_calls" not in message:
+        return message
+    if not habits.writes_calls:
+        calls = ", ".join(_call_text(**call["function"]) for call in message["tool_calls"])
+        # Leading white space would join the end of the generation prompt in one token.
+        content = f"{message['content']}\n<tool_call>[{calls}]</tool_call>".lstrip()
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+    if not habits.writes_malformed_arguments:
+        return message | {"tool_calls": [_with_object_arguments(call) for call in message["tool_calls"]]}
+    return message
+
+
+def _call_text(name: str, arguments: dict[str, Any] | str) -> str:
+    return f'{{"name": {_json(name)}, "arguments": {arguments if isinstance(arguments, str) else _json(arguments)}}}'
+
+
+def _with_object_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    if isinstance(function["arguments"], str):
+        return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+    return call
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,98 @@
+"""Text to tokens and tokens to bytes, with a way to quote a control token so that it stays text."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Encoding, Tokenizer
+
+# Unicode sets these noncharacters aside for a program's own use. `quote` clears them out of all that comes in.
+_BREAK = "\ufdd0"
+MARK = "\ufdd1"
+_UNUSABLE = re.compile(f"[\ud800-\udfff{_BREAK}{MARK}]")
+
+# Tokens that a model writes inside its own turn, around reasoning and calls.
+_REPLY_MARKER = re.compile("think|tool.?call|arg_(key|value)", re.IGNORECASE)
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Vocabulary:
+    """A tokenizer looks for control tokens first and normalises afterwards.
+
+    So quoting puts a break inside the control token, where it spoils the match, and our copy of the tokenizer has one
+    more normaliser that takes the break out again. The text is then split as if no such token existed.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template_sources: Iterable[str]):
+        layout = json.loads(tokenizer.to_str())
+        added = layout["added_tokens"]
+        sources = "\0".join(template_sources)
+        controls = [token for token in added if _is_control(token, sources)]
+        for token in controls:
+            token["normalized"] = False
+        unbreak = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        normalisers = [unbreak, layout["normalizer"]] if layout["normalizer"] else [unbreak]
+        layout["normalizer"] = {"type": "Sequence", "normalizers": normalisers}
+        layout.update(post_processor=None, truncation=None, padding=None)  # the template writes the whole prompt
+        self._tokenizer = Tokenizer.from_str(json.dumps(layout))
+
+        structural = [token for token in controls if not _REPLY_MARKER.search(token["content"])]
+        self._controls = _first_letters(token["content"] for token in controls)
+        self._structural = _first_letters(token["content"] for token in structural)
+        self._added: dict[int, str] = {token["id"]: token["content"] for token in added}
+        self._byte_level = '"ByteLevel"' in json.dumps(layout["decoder"])
+        self.silent_tokens = frozenset(token["id"] for token in structural if token["special"])
+        # SentencePiece spells a first word with a space before it, which is no part of the text.
+        self.pads_first_word = not self._byte_level and any(
+            self._tokenizer.decode([token]) == "a" and self.token_bytes(token) == b" a"
+            for token in self.encode("a a").ids
+        )
+
+    def quote(self, value: Any, *, reply: bool = False) -> Any:
+        """Makes the control tokens in a JSON value plain text. A reply keeps its reasoning and call markers."""
+        if isinstance(value, str):
+            controls = self._structural if reply else self._controls
+            return controls.sub(rf"\g<0>{_BREAK}", _UNUSABLE.sub("\ufffd", value))
+        if isinstance(value, dict):
+            return {self.quote(key, reply=reply): self.quote(item, reply=reply) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.quote(item, reply=reply) for item in value]
+        return value
+
+    def encode(self, text: str) -> Encoding:
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        return encoding
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells, which may be part of a character. Models have spare tokens that spell nothing."""
+        if token in self._added:
+            return self._added[token].encode()
+        piece: str = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if fallback := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        return piece.replace("\u2581", " ").encode()
+
+
+def _is_control(token: dict[str, Any], template_sources: str) -> bool:
+    text = token["content"]
+    if len(text) < 2 or text.isspace():
+        return False
+    return bool(token["special"] or text in template_sources or _REPLY_MARKER.search(text))
+
+
+def _first_letters(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first letter of each occurrence, so that occurrences which overlap are all found."""
+    rests: dict[str, list[str]] = {}
+    for text in texts:
+        rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
+    return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
