@@ -1,0 +1,46 @@
+"""`akv demo`: start a server, and walk an agent through files until its history is twice the model's window."""
+
+import argparse
+from pathlib import Path
+
+import akv
+from akv.cli.errors import CommandError
+
+SUMMARY = "Watch an agent read files far past the model's window, then compare with trimming the text."
+EXTRA = "system"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(akv.__file__).parent,
+        metavar="FOLDER",
+        help="the text files to read (default: this package's source)",
+    )
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a Hugging Face name or a folder; a larger model or window takes longer (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=165,
+        help="cut the comparison short this long after the server is ready (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from akv.agent.types import BackendError
+    from akv.lab.demo.story import run_demo
+    from akv.lab.errors import LabError
+    from akv.lab.terminal import one_line
+    from akv.prompt import PromptError
+
+    try:
+        run_demo(arguments.folder, arguments.model, arguments.seconds)
+    except (LabError, BackendError, PromptError) as error:
+        raise CommandError(one_line(str(error))) from error
+    return 0

@@ -1,0 +1,3 @@
+"""`akv demo`. Start reading at `story`."""
+
+__all__: list[str] = []

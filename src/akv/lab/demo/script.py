@@ -1,0 +1,73 @@
+"""The demo's conversation, sized in tokens so that it cannot overflow whatever the files hold.
+
+After the system message, each turn is four messages: a question, a scripted call, the page that it returns, and the
+model's own reply. Old turns are dropped whole, so the active context never exceeds a fixed number of turns.
+"""
+
+import json
+
+from akv.agent import CachePolicy, JsonDict, PolicyContext, ToolCall
+from akv.agent.policies import TurnReposition, TurnTrigger
+from akv.lab.demo.folder import Page, Pager
+from akv.lab.errors import LabError
+from akv.prompt import Renderer
+
+_SYSTEM = {"role": "system", "content": "You read files and say what they are about."}
+_QUESTION = {"role": "user", "content": "Read the next page, and describe it in one sentence."}
+_MOST_KEPT_TURNS = 8
+_PAGES_IN_A_WINDOW = 16
+_MOST_CHARACTERS_OF_A_TOKEN = 8
+REPLY_TOKENS = 24
+
+
+class Script:
+    def __init__(self, pager: Pager, renderer: Renderer, window_tokens: int) -> None:
+        self._pager = pager
+        self._renderer = renderer
+        self.messages: list[JsonDict] = [_SYSTEM]
+        self.page_tokens = window_tokens // _PAGES_IN_A_WINDOW
+        self._empty_read_tokens = self._read_tokens("")
+        # An overestimate, as it counts the system message in every turn. That covers the reply's role markers,
+        # longer page numbers, and tokens that merge differently in the whole history.
+        turn_tokens = self._empty_read_tokens + self.page_tokens + REPLY_TOKENS
+        # A new turn is computed before the oldest is dropped, so the window must hold one more than are kept.
+        self.kept_turns = min(_MOST_KEPT_TURNS, window_tokens // turn_tokens - 1)
+        if self.kept_turns < 1:
+            raise LabError(f"a window of {window_tokens:,} tokens is too small for the demo")
+
+    def policy(self) -> CachePolicy:
+        first_drop = self.kept_turns + 1
+        return CachePolicy(
+            trigger=TurnTrigger(first_drop), selector=self._old_turns, reposition=TurnReposition(first_drop)
+        )
+
+    def add_read(self) -> Page:
+        page = self._pager.next_page(
+            lambda text: self._read_tokens(text) <= self._empty_read_tokens + self.page_tokens,
+            self.page_tokens * _MOST_CHARACTERS_OF_A_TOKEN,
+        )
+        self.messages += self._read(page.text)
+        return page
+
+    def add_reply(self, text: str) -> None:
+        # Generated tokens can grow when their text is tokenised again, most of all if they are not valid UTF-8.
+        while text and self._renderer.count_reply({"role": "assistant", "content": text}) > REPLY_TOKENS + 1:
+            text = text[:-1]
+        self.messages.append({"role": "assistant", "content": text})
+
+    def _old_turns(self, context: PolicyContext) -> set[int]:
+        last_old_result = context.request.completed_call_message_ids[-self.kept_turns - 1]
+        its_reply = last_old_result + 1
+        return set(range(1, its_reply + 1))
+
+    def _read(self, text: str) -> list[JsonDict]:
+        number = len(self.messages) // 4 + 1
+        call = ToolCall(f"call{number:05}", "read_page", json.dumps({"page": number}))
+        return [
+            _QUESTION,
+            {"role": "assistant", "content": None, "tool_calls": [call.as_openai()]},
+            {"role": "tool", "tool_call_id": call.id, "content": text},
+        ]
+
+    def _read_tokens(self, text: str) -> int:
+        return len(self._renderer.render([_SYSTEM, *self._read(text)]).tokens)

@@ -1,0 +1,59 @@
+"""Prose and growing tables on stdout. Whatever it is given is shown as text, never as markup or escapes."""
+
+import io
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_GAP = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    title: str
+    width: int | None = None  # None takes the room that is left
+    is_text: bool = False
+
+
+def one_line(text: str) -> str:
+    """`text` with its line breaks as spaces, and nothing left that a terminal would act on."""
+    return "".join(character if character.isprintable() else "?" for character in " ".join(text.split()))
+
+
+class Terminal:
+    """Tables grow a row at a time and are never redrawn, so they may be taller than the screen, or piped."""
+
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        self._console = Console(markup=False, emoji=False, highlight=False)
+
+    def say(self, prose: str, style: str = "") -> None:
+        for paragraph in prose.split("\n"):
+            self._console.print(Text(one_line(paragraph), style))
+
+    def header(self, columns: Sequence[Column]) -> None:
+        self.row(columns, *(column.title for column in columns), style="bold")
+
+    def row(self, columns: Sequence[Column], *cells: int | float | str, style: str = "") -> None:
+        """Integers are counts and floats are seconds."""
+        table = Table.grid(padding=(0, _GAP))
+        room = self._console.width - sum(column.width + _GAP for column in columns if column.width)
+        for column in columns:
+            table.add_column(width=column.width or max(room, 1), justify="left" if column.is_text else "right")
+        table.add_row(*(Text(_format(cell), style, no_wrap=True, overflow="ellipsis") for cell in cells))
+        self._console.print(table)
+
+    def working(self, label: str) -> AbstractContextManager[object]:
+        return self._console.status(Text(one_line(label), "dim")) if self._console.is_terminal else nullcontext()
+
+
+def _format(cell: int | float | str) -> str:
+    if isinstance(cell, str):
+        return one_line(cell)
+    return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.2f} s"
