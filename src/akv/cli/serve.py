@@ -74,7 +74,7 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise CommandError(f"cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from error
-    # Connections inherit this. asyncio sets it only on sockets of its own making, and without it a token can wait 40 ms.
+    # Connections inherit this. asyncio sets it only on its own sockets, and without it a token can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

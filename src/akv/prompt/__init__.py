@@ -3,5 +3,6 @@
 from akv.prompt.errors import PromptError
 from akv.prompt.renderer import Prompt, Renderer
 from akv.prompt.reply_text import ReplyText
+from akv.prompt.vocabulary import Vocabulary
 
-__all__ = ["Prompt", "PromptError", "Renderer", "ReplyText"]
+__all__ = ["Prompt", "PromptError", "Renderer", "ReplyText", "Vocabulary"]

@@ -1,6 +1,5 @@
 """From a history to its tokens."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,7 +80,8 @@ class Renderer:
         template, history = self._prepare([{"role": "user", "content": "Go on."}, message], None, {})
         before = template.write(history[:1], generation_prompt=True)
         after = template.write(history, generation_prompt=False)
-        reply = after[len(os.path.commonprefix([before, after])) :]
+        start = next((offset for offset, letter in enumerate(before) if after[offset : offset + 1] != letter), None)
+        reply = after[len(before) if start is None else start :]
         # White space after the end of the turn is the template's, not the model's.
         return max(1, len(self.vocabulary.encode(reply.rstrip())))
 

@@ -84,10 +84,11 @@ class Vocabulary:
 
 
 def _is_control(token: dict[str, Any], template_sources: str) -> bool:
+    """Tokenizers leave many unflagged, such as Qwen's <tool_call> and <|fim_prefix|>."""
     text = token["content"]
     if len(text) < 2 or text.isspace():
         return False
-    return bool(token["special"] or text in template_sources or _REPLY_MARKER.search(text))
+    return bool(token["special"] or text.startswith("<|") or text in template_sources or _REPLY_MARKER.search(text))
 
 
 def _first_letters(texts: Iterable[str]) -> re.Pattern[str]:

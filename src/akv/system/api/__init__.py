@@ -1,0 +1,7 @@
+"""HTTP in front of an engine. Each dialect is a subpackage that translates to and from `chat.ChatRequest`."""
+
+from akv.system.api.app import create_app
+from akv.system.api.chat import Chat
+from akv.system.api.server import run_server
+
+__all__ = ["Chat", "create_app", "run_server"]

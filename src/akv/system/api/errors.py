@@ -1,0 +1,16 @@
+class ApiError(Exception):
+    """Why a request gets no answer, for a dialect to put in its own shape.
+
+    Clients retry 409 and 5xx, so a request that can never succeed keeps the default status.
+    """
+
+    def __init__(self, message: str, field: str | None = None, *, code: str = "invalid_value", status: int = 400):
+        super().__init__(message)
+        self.field = field
+        self.code = code
+        self.status = status
+
+
+def unsupported(field: str, advice: str = "leave it out") -> ApiError:
+    message = f"{field} would change the answer, and this server does not support it: {advice}."
+    return ApiError(message, field, code="unsupported_parameter")

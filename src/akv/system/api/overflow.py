@@ -1,0 +1,31 @@
+"""What to tell a client whose request does not fit."""
+
+from akv.system.api.errors import ApiError
+from akv.system.api.schedule import Schedule
+from akv.system.engine import TooLongError
+
+
+def overflow_error(error: TooLongError, schedule: Schedule) -> ApiError:
+    """Agent frameworks recognise overflow by the code and by the wording of the first two sentences."""
+    needed = error.prompt_tokens + error.output_tokens
+    parts = (
+        f" ({error.prompt_tokens} in the prompt, {error.output_tokens} for the reply)" if error.output_tokens else ""
+    )
+    bound = "" if error.limit == "window" else " on this server, which is the size of its cache"
+    message = (
+        f"prompt is too long: {needed} tokens > {error.limit_tokens} maximum{parts}. "
+        f"This model's maximum context length is {error.limit_tokens} tokens{bound}. {_remedy(error, schedule)}"
+    )
+    if error.output_tokens > 1 and error.prompt_tokens < error.limit_tokens:
+        message += f" Or lower max_tokens to {error.limit_tokens - error.prompt_tokens}."
+    return ApiError(message, "messages", code="context_length_exceeded")
+
+
+def _remedy(error: TooLongError, schedule: Schedule) -> str:
+    if error.limit == "cache":
+        return "Drop earlier messages with drop_message, or start the server with a larger --kv-cache-tokens."
+    if not schedule.drops:
+        return "Drop earlier messages with drop_message, and take back their positions with reposition."
+    if not schedule.repositions or max(schedule.repositions) < min(schedule.drops):
+        return f"A drop alone frees no positions: add a reposition after it, at message {min(schedule.drops)} or later."
+    return "Drop more or sooner with drop_message, and reposition before the positions run out."
