@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run", type=int, default=0, metavar="N", help="which run of the file, from 0 (default: 0)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON instead of a table")
     parser.add_argument("--tokenizer", metavar="MODEL", help="a Hugging Face name or a folder (default: the server's)")
-    parser.add_argument("--api-key", help="the key that the server was started with")
+    parser.add_argument("--api-key", help="sent to the server as a bearer token")
     parser.add_argument(
         "--cache-salt", metavar="SALT", help="share the cache with replays of the same salt (default: a random one)"
     )
