@@ -8,6 +8,8 @@ from typing import Any
 from akv.agent import CachePolicy, JsonDict, ToolCall
 from akv.lab.errors import LabError
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 @dataclass(frozen=True, slots=True)
 class Run:
@@ -76,14 +78,10 @@ def _conversation(recorded: Any) -> list[JsonDict]:
 
 
 def _message(recorded: Any) -> JsonDict:
-    if not isinstance(recorded, dict) or recorded.get("role") not in (
-        "system",
-        "developer",
-        "user",
-        "assistant",
-        "tool",
-    ):
-        raise ValueError("has no role of system, developer, user, assistant or tool")
+    if not isinstance(recorded, dict) or "role" not in recorded:
+        raise ValueError("has no role")
+    if recorded["role"] not in _ROLES:
+        raise ValueError(f"has the role {recorded['role']!r}; the roles are {', '.join(_ROLES)}")
     message = {"role": recorded["role"], "content": _text(recorded.get("content"))}
     if message["role"] == "assistant" and (calls := recorded.get("tool_calls")):
         message["tool_calls"] = _calls(calls)

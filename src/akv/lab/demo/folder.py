@@ -30,18 +30,18 @@ class Pager:
         if not self._fetch():
             raise LabError(f"{folder} has no UTF-8 text files to read (hidden files and folders are skipped)")
 
-    def next_page(self, fits: Callable[[str], bool], most_characters: int) -> Page:
+    def next_page(self, fits: Callable[[Page], bool], most_characters: int) -> Page:
         """The longest stretch of unread text that `fits`, ending at a line's end if one is near."""
         while sum(len(rest.text) for _, rest in self._unread) < most_characters:
             self._fetch()
         text = "".join(rest.text for _, rest in self._unread)[:most_characters]
-        length = _longest_prefix(text, fits)
+        name = self._unread[0][1].file_name
+        length = _longest_prefix(text, lambda prefix: fits(Page(name, prefix)))
         line_end = text.rfind("\n", length * 3 // 4, length) + 1
-        if line_end and fits(text[:line_end]):
+        if line_end and fits(Page(name, text[:line_end])):
             length = line_end
-        page = Page(self._unread[0][1].file_name, text[:length])
         self._consume(length)
-        return page
+        return Page(name, text[:length])
 
     def _fetch(self) -> bool:
         file = next(self._files, None)
@@ -79,7 +79,7 @@ def _text_files(folder: Path) -> Iterator[Page]:
             path = Path(parent, name)
             if not name.startswith(".") and (text := _beginning(path)).strip():
                 label = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="replace")
-                yield Page(label, f"==> {label} <==\n{text.rstrip()}\n\n")
+                yield Page(label.rpartition("/")[2], f"==> {label} <==\n{text.rstrip()}\n\n")
 
 
 def _is_worth_entering(folder: Path) -> bool:

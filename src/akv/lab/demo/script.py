@@ -1,7 +1,8 @@
 """The demo's conversation, sized in tokens so that it cannot overflow whatever the files hold.
 
-After the system message, each turn is four messages: a question, a scripted call, the page that it returns, and the
-model's own reply. Old turns are dropped whole, so the active context never exceeds a fixed number of turns.
+After the system message, each turn is five messages: a request to read on, a scripted call, the page that it returns,
+a question about it, and the model's own reply. Old turns are dropped whole, so the active context never exceeds a
+fixed number of turns.
 """
 
 import json
@@ -13,7 +14,7 @@ from akv.lab.errors import LabError
 from akv.prompt import Renderer
 
 _SYSTEM = {"role": "system", "content": "You read files and say what they are about."}
-_QUESTION = {"role": "user", "content": "Read the next page, and describe it in one sentence."}
+_MESSAGES_OF_A_TURN = 5
 _MOST_KEPT_TURNS = 8
 _PAGES_IN_A_WINDOW = 16
 _MOST_CHARACTERS_OF_A_TOKEN = 8
@@ -26,7 +27,7 @@ class Script:
         self._renderer = renderer
         self.messages: list[JsonDict] = [_SYSTEM]
         self.page_tokens = window_tokens // _PAGES_IN_A_WINDOW
-        self._empty_read_tokens = self._read_tokens("")
+        self._empty_read_tokens = self._read_tokens(Page("", ""))
         # An overestimate, as it counts the system message in every turn. That covers the reply's role markers,
         # longer page numbers, and tokens that merge differently in the whole history.
         turn_tokens = self._empty_read_tokens + self.page_tokens + REPLY_TOKENS
@@ -43,10 +44,10 @@ class Script:
 
     def add_read(self) -> Page:
         page = self._pager.next_page(
-            lambda text: self._read_tokens(text) <= self._empty_read_tokens + self.page_tokens,
+            lambda page: self._read_tokens(page) <= self._empty_read_tokens + self.page_tokens,
             self.page_tokens * _MOST_CHARACTERS_OF_A_TOKEN,
         )
-        self.messages += self._read(page.text)
+        self.messages += self._read(page)
         return page
 
     def add_reply(self, text: str) -> None:
@@ -56,18 +57,19 @@ class Script:
         self.messages.append({"role": "assistant", "content": text})
 
     def _old_turns(self, context: PolicyContext) -> set[int]:
-        last_old_result = context.request.completed_call_message_ids[-self.kept_turns - 1]
-        its_reply = last_old_result + 1
-        return set(range(1, its_reply + 1))
+        old_turns = context.request.call_index - self.kept_turns
+        return set(range(1, 1 + old_turns * _MESSAGES_OF_A_TURN))
 
-    def _read(self, text: str) -> list[JsonDict]:
-        number = len(self.messages) // 4 + 1
+    def _read(self, page: Page) -> list[JsonDict]:
+        number = len(self.messages) // _MESSAGES_OF_A_TURN + 1
         call = ToolCall(f"call{number:05}", "read_page", json.dumps({"page": number}))
         return [
-            _QUESTION,
+            {"role": "user", "content": "Read on."},
             {"role": "assistant", "content": None, "tool_calls": [call.as_openai()]},
-            {"role": "tool", "tool_call_id": call.id, "content": text},
+            {"role": "tool", "tool_call_id": call.id, "content": page.text},
+            # Unless it is asked after the page, and by name, a small model repeats its first answer for ever.
+            {"role": "user", "content": f"What does this part of {page.file_name[-24:]} do? Answer in one sentence."},
         ]
 
-    def _read_tokens(self, text: str) -> int:
-        return len(self._renderer.render([_SYSTEM, *self._read(text)]).tokens)
+    def _read_tokens(self, page: Page) -> int:
+        return len(self._renderer.render([_SYSTEM, *self._read(page)]).tokens)

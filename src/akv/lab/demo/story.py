@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from akv.agent import JsonDict
 from akv.lab.conversation import Conversation, Totals, Turn
@@ -85,7 +85,7 @@ def _read_past_the_window(terminal: Terminal, server: Server, script: Script) ->
             terminal.say("---- the history no longer fits the window ----", "bold cyan")
         history_tokens = turn.history_tokens
         counts = turn.history_tokens, turn.active_tokens, turn.computed_tokens
-        terminal.row(_READING, len(requests), *counts, turn.first_token_s, PurePosixPath(page.file_name).name, reply)
+        terminal.row(_READING, len(requests), *counts, turn.first_token_s, page.file_name, reply)
     totals = Totals.of([request.turn for request in requests])
     terminal.say(f"\nThe last reply, on {one_line(page.file_name)}: {one_line(reply)}", "italic")
     terminal.say(

@@ -1,0 +1,184 @@
+import json
+
+import pytest
+
+from akv.cli import main
+from akv.prompt import Renderer
+from tests.agent.recorder import Answer, delta, events, recording
+from tests.lab.recordings import save, swe_agent, tau_bench, tau_bench_messages
+
+COUNTS = {"history_tokens": 9, "active_tokens": 8, "computed_tokens": 7}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Ten turns, which outgrow the tiny model's window."""
+    return save(tmp_path, tau_bench(tau_bench_messages()))
+
+
+@pytest.fixture
+def replay(capsys):
+    def run(trace, url, policy, *flags):
+        status = main(["replay", str(trace), "--url", url, "--policy", policy, *map(str, flags)])
+        output, errors = capsys.readouterr()
+        return status, json.loads(output) if "--json" in flags else output, errors
+
+    return run
+
+
+@pytest.fixture
+def mock(tiny_folder):
+    """Answers as `akv serve` does. Tests change `models` or `reply`."""
+
+    def answer(request):
+        return Answer(json.dumps(server.models).encode()) if request.path == "/v1/models" else server.reply
+
+    with recording() as server:
+        server.models = {"data": [{"id": "tiny", "root": str(tiny_folder), "max_model_len": 2048}]}
+        usage = {"completion_tokens": 1, "prompt_tokens_details": COUNTS}
+        server.reply = Answer(events(delta("length", content="not what was recorded") | {"usage": usage}))
+        server.answer = answer
+        yield server
+
+
+def column(report, name):
+    return [turn[name] for turn in report["turns"]]
+
+
+def test_rolling_passes_the_window_and_computes_nothing_twice(replay, trace, tiny_url):
+    status, report, errors = replay(trace, tiny_url, "rolling:keep=2", "--json")
+    totals = report["totals"]
+    assert (status, report["error"], errors) == (0, None, "")
+    assert column(report, "message_id") == list(range(2, 21, 2))
+    assert totals["peak_active_tokens"] < report["window_tokens"] < totals["last_history_tokens"]
+    assert totals["computed_tokens"] == sum(column(report, "computed_tokens")) <= totals["last_history_tokens"]
+    assert all(0 < turn["first_token_s"] <= turn["whole_s"] for turn in report["turns"])
+
+
+def test_trimming_generates_as_much_as_rolling_and_computes_more(replay, trace, tiny_url):
+    rolling, trim = (replay(trace, tiny_url, f"{kind}:keep=2", "--json")[1] for kind in ("rolling", "trim"))
+    assert column(trim, "output_tokens") == column(rolling, "output_tokens")
+    assert column(trim, "output_tokens")[-1] == len("Booked.") + 1
+    assert column(trim, "history_tokens") == column(trim, "active_tokens")
+    assert column(trim, "computed_tokens")[:3] == column(rolling, "computed_tokens")[:3]
+    assert trim["totals"]["computed_tokens"] > 1.5 * rolling["totals"]["computed_tokens"]
+
+
+def test_full_stops_with_the_overflow_error_and_keeps_the_turns_that_it_did(replay, trace, tiny_url):
+    status, report, errors = replay(trace, tiny_url, "full", "--json")
+    done = len(report["turns"])
+    assert (status, report["error"]["code"]) == (1, "context_length_exceeded")
+    assert 0 < done < report["trace"]["turns"]
+    assert errors.startswith(f"akv replay: stopped at turn {done + 1} of 10")
+    assert "maximum context length is 2048" in errors.replace(",", "")
+
+    status, table, _ = replay(trace, tiny_url, "full")
+    rows = [line.split() for line in table.splitlines() if line.endswith(" s")]
+    assert (status, [row[0] for row in rows]) == (1, [*map(str, range(1, done + 1)), "total"])
+    assert [int(row[1].replace(",", "")) for row in rows[:-1]] == column(report, "history_tokens")
+
+
+def test_a_replay_starts_cold_unless_it_is_given_an_earlier_salt(replay, tmp_path, tiny_url):
+    trace = save(tmp_path, swe_agent())
+
+    def computed(*flags):
+        return column(replay(trace, tiny_url, "full", "--json", *flags)[1], "computed_tokens")
+
+    cold = computed()
+    assert computed() == computed("--cache-salt", "shared") == cold
+    assert sum(computed("--cache-salt", "shared")) < sum(cold) / 4
+
+
+def test_every_policy_sends_the_recorded_history_and_the_recorded_lengths(replay, tmp_path, mock, tiny_folder):
+    recorded = tau_bench_messages(3)
+    trace, sent = save(tmp_path, tau_bench(recorded)), {}
+    for policy in "full", "rolling:keep=1", "trim:keep=1":
+        mock.requests.clear()
+        replay(trace, mock.url, policy, "--api-key", "k")
+        assert {request.headers["Authorization"] for request in mock.requests} == {"Bearer k"}
+        sent[policy] = [request.json for request in mock.requests[1:]]
+    full, rolling, trim = sent.values()
+
+    lengths = [Renderer.load(str(tiny_folder)).count_reply(message) for message in recorded[2:9:2]]
+    for requests in full, rolling, trim:
+        assert [request["max_completion_tokens"] for request in requests] == lengths
+        assert {(request["temperature"], request["ignore_eos"]) for request in requests} == {(0, True)}
+    contents = [message["content"] or "" for message in recorded[:8]]
+    assert [message["content"] for message in full[-1]["messages"]] == contents
+    assert rolling[-1]["messages"] == full[-1]["messages"]
+    assert (rolling[-1]["drop_message"], rolling[-1]["reposition"]) == ({"5": [3], "7": [5]}, [5, 7])
+    assert [message["content"] for message in trim[-1]["messages"]] == [*contents[:3], "", *contents[4:]]
+    assert not {"drop_message", "reposition"} & {*full[-1], *trim[-1]}
+
+
+def test_the_keys_of_format_version_1_are_all_there(replay, trace, mock):
+    _, report, _ = replay(trace, mock.url, "full", "--json")
+    assert (report["format"], report["format_version"], report["policy"]) == ("akv-replay", 1, "full")
+    assert report.keys() >= {"akv_version", "trace", "model", "window_tokens", "turns", "totals", "error"}
+    assert report["trace"] == {"file": "recording", "format": "tau-bench", "run": 0, "turns": 10}
+    assert report["turns"][0].items() >= COUNTS.items()
+    sums = {"computed_tokens", "output_tokens", "first_token_s", "whole_s"}
+    assert report["turns"][0].keys() >= {"message_id", *sums}
+    assert report["totals"].keys() >= {"last_history_tokens", "peak_active_tokens", *sums}
+
+
+def test_a_tokenizer_can_be_named_when_the_servers_is_out_of_reach(replay, trace, mock, tmp_path, tiny_folder):
+    mock.models["data"][0]["root"] = str(tmp_path / "on" / "another" / "machine")
+    status, _, errors = replay(trace, mock.url, "full")
+    assert (status, "--tokenizer" in errors) == (1, True)
+    assert replay(trace, mock.url, "full", "--tokenizer", tiny_folder)[0] == 0
+
+
+def test_a_server_that_would_ignore_the_operations_is_not_measured(replay, trace, mock):
+    mock.reply = Answer()
+    status, report, errors = replay(trace, mock.url, "rolling:keep=2", "--json")
+    assert (status, report["turns"], report["error"]["code"]) == (1, [], "server_error")
+    assert "does not report AKV's token counts" in errors
+
+
+def test_a_run_with_nothing_to_drop_says_so(replay, tmp_path, mock):
+    _, _, errors = replay(save(tmp_path, tau_bench(tau_bench_messages(0))), mock.url, "rolling:keep=2")
+    assert "no tool results" in errors
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (Answer(b'{"error": {"message": "no key"}}', 401), "--api-key"),
+        (Answer(b"<html>\n\x1b[2Jnot found\n</html>", 404), "Is `akv serve` running there?"),
+        (Answer(b"<html></html>"), "lists no model"),
+    ],
+)
+def test_the_wrong_server_is_one_line(replay, trace, mock, answer, words):
+    mock.answer = answer
+    status, output, errors = replay(trace, mock.url, "full")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert words in errors
+    assert "\x1b" not in errors
+
+
+def test_a_stopped_server_a_missing_file_and_a_bad_run_are_one_line_each(replay, trace, tmp_path):
+    with recording() as stopped:
+        pass
+    for arguments, words in [
+        ((trace, stopped.url, "full"), "cannot reach"),
+        ((trace, stopped.url.removeprefix("http://"), "full"), "http://HOST:PORT"),
+        ((tmp_path / "missing", stopped.url, "full"), "cannot read"),
+        ((trace, stopped.url, "full", "--run", 1), "there is no run 1"),
+    ]:
+        status, output, errors = replay(*arguments)
+        assert (status, output, errors.count("\n")) == (1, "", 1)
+        assert words in errors
+
+
+def test_a_real_run_passes_the_window_under_rolling_and_overflows_under_full(replay, serve, smollm, shared):
+    trace = shared("data/traces/tau-bench/gpt-4o-airline.json")
+    flags = "--run", 7, "--json", "--cache-salt", "both"  # `full` then need not compute the common turns again
+    with serve(smollm) as (url, _):
+        rolling_status, rolling, _ = replay(trace, url, "rolling:keep=8", *flags)
+        full_status, full, _ = replay(trace, url, "full", *flags)
+
+    assert (rolling_status, len(rolling["turns"])) == (0, 30)
+    assert rolling["totals"]["last_history_tokens"] > 1.4 * rolling["window_tokens"]
+    assert rolling["totals"]["computed_tokens"] <= rolling["totals"]["last_history_tokens"]
+    assert (full_status, full["error"]["code"]) == (1, "context_length_exceeded")
