@@ -1,0 +1,23 @@
+"""Attention over extents and linear layers: in C++ for speed, and in torch as the reference and the fallback."""
+
+from akv.system.kernels.build import BuildError
+from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout
+from akv.system.kernels.library import Library
+from akv.system.kernels.native_attention import NativeAttention
+from akv.system.kernels.native_decoder import NativeDecoder
+from akv.system.kernels.native_linear import NativeLinear
+from akv.system.kernels.torch_attention import TorchAttention, rotate
+
+__all__ = [
+    "Attend",
+    "AttentionShape",
+    "BuildError",
+    "Ints",
+    "Layout",
+    "Library",
+    "NativeAttention",
+    "NativeDecoder",
+    "NativeLinear",
+    "TorchAttention",
+    "rotate",
+]

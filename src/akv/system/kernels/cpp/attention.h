@@ -1,0 +1,206 @@
+// Attention over extents. Keys stay as they were computed; each extent is read with the queries turned against its
+// shift. This file cuts a batch into tasks, walks their extents, and merges their results.
+#pragma once
+
+#include <atomic>
+#include <cmath>
+
+#include "simd.h"
+#include "softmax.h"
+#include "threads.h"
+
+struct Entries {
+    Stored* data;  // [layers][kv_heads][2][capacity][padded_dim]: keys, then values
+    Int capacity, heads, kv_heads, head_dim;
+
+    Int padded_dim() const { return round_up(head_dim, kPair); }
+    Int to_values() const { return capacity * padded_dim(); }
+    Stored* keys(Int layer, Int kv_head) const { return data + (layer * kv_heads + kv_head) * 2 * to_values(); }
+};
+
+struct Extent {
+    Int first_slot, length;
+    Int turn;  // a row of Layout::turns
+};
+
+struct Segment {
+    Int rows, extents;  // how many of each; its own rows are the last keys of its extents
+};
+
+struct Layout {
+    Int row_count, segment_count;
+    const Int* slots;  // [rows]
+    const Segment* segments;
+    const Extent* extents;
+    const float* turns;  // [turns][head_dim]: cosines, then sines
+};
+
+// Rotary embedding, with element i paired to element i + dim / 2. `to` may be `x`.
+inline void rotate(const float* x, const float* turn, Int dim, float scale, float* to) {
+    Int half = dim / 2;
+    for (Int i = 0; i < half; ++i) {
+        float a = x[i] * scale, b = x[half + i] * scale;
+        to[i] = a * turn[i] - b * turn[half + i];
+        to[half + i] = b * turn[i] + a * turn[half + i];
+    }
+}
+
+// keys and values are one token's, [kv_heads][head_dim].
+inline void write_entry(const Entries& entries, Int layer, Int slot, const float* keys, const float* values) {
+    Int dim = entries.head_dim;
+    auto write = [dim](const float* from, Stored* to) {
+        for (Int d = 0; d < dim; d += kPair) {
+            float pair[kPair] = {};
+            std::copy_n(from + d, std::min<Int>(kPair, dim - d), pair);
+            store_pair(to + d, load(pair), load(pair + kLanes));
+        }
+    };
+    for (Int head = 0; head < entries.kv_heads; ++head) {
+        Stored* key = entries.keys(layer, head) + slot * entries.padded_dim();
+        write(keys + head * dim, key);
+        write(values + head * dim, key + entries.to_values());
+    }
+}
+
+// The division of one batch's attention among the threads. It is the same for every layer.
+class Attention {
+  public:
+    Attention(Threads& threads, const Entries& entries, const Layout& layout)
+        : threads_(threads), entries_(entries), layout_(layout), sharing_(entries.heads / entries.kv_heads) {
+        make_groups();
+        make_tasks();
+    }
+
+    // queries is [rows][stride], starting with [heads][head_dim]; out is [rows][heads][head_dim].
+    void run(Int layer, const float* queries, Int stride, float scale, float* out) {
+        thread_local Scratch scratch;
+        float* partials = scratch.floats(partial_floats_);
+        std::vector<std::atomic<Int>> finished(groups_.size());
+        threads_.for_each(tasks_.size(), [&](Int item) {
+            const Task& task = tasks_[item];
+            const Group& group = groups_[task.group];
+            float* first = partials + group.partials;
+            float* own = first + task.part * part_floats(group);
+            if (group.columns <= FewColumns::kLimit) accumulate<FewColumns>(task, layer, queries, stride, scale, own);
+            else accumulate<ManyColumns>(task, layer, queries, stride, scale, own);
+            if (++finished[task.group] == group.parts) merge(group, first, out);
+        });
+    }
+
+  private:
+    // Some of a segment's columns for one key head. Column c is query head c % sharing of row c / sharing.
+    struct Group {
+        const Extent* extents;
+        Int first_row, earlier_keys, kv_head, first_column, columns;
+        Int parts = 0, partials = 0;
+    };
+
+    // One part of the keys that a group sees.
+    struct Task {
+        Int group, part;
+    };
+
+    Int sees(const Group& group, Int column) const { return group.earlier_keys + (group.first_column + column) / sharing_ + 1; }
+    Int key_count(const Group& group) const { return sees(group, group.columns - 1); }
+    Int part_floats(const Group& group) const { return group.columns * partial_floats(entries_.padded_dim()); }
+
+    Int offset_of(const Group& group, Int column, Int stride) const {
+        column += group.first_column;
+        Int head = group.kv_head * sharing_ + column % sharing_;
+        return (group.first_row + column / sharing_) * stride + head * entries_.head_dim;
+    }
+
+    void make_groups() {
+        const Extent* extents = layout_.extents;
+        Int row = 0;
+        for (const Segment* segment = layout_.segments; segment < layout_.segments + layout_.segment_count; ++segment) {
+            Int keys = 0, columns = segment->rows * sharing_;
+            for (Int i = 0; i < segment->extents; ++i) keys += extents[i].length;
+            for (Int head = 0; head < entries_.kv_heads; ++head)
+                for (Int first = 0; first < columns; first += ManyColumns::kLimit)
+                    groups_.push_back({extents, row, keys - segment->rows, head, first, std::min(ManyColumns::kLimit, columns - first)});
+            extents += segment->extents, row += segment->rows;
+        }
+    }
+
+    // A group's keys are split only as far as it takes to keep every thread busy.
+    void make_tasks() {
+        auto cost = [this](const Group& group) { return key_count(group) * (group.columns + 4); };
+        Int total = 0;
+        for (const Group& group : groups_) total += cost(group);
+        for (Int index = 0; index < Int(groups_.size()); ++index) {
+            Group& group = groups_[index];
+            Int wanted = divide_up(cost(group) * 6 * threads_.count(), total);
+            group.parts = std::min(wanted, divide_up(key_count(group), 2 * kTileKeys));
+            group.partials = partial_floats_;
+            partial_floats_ += group.parts * part_floats(group);
+            for (Int part = 0; part < group.parts; ++part) tasks_.push_back({index, part});
+        }
+    }
+
+    template <class Softmax>
+    void accumulate(const Task& task, Int layer, const float* queries, Int stride, float scale, float* partials) const {
+        const Group& group = groups_[task.group];
+        Int dim = entries_.padded_dim(), seen[ManyColumns::kLimit];
+        for (Int column = 0; column < group.columns; ++column) seen[column] = sees(group, column);
+        Softmax softmax({group.columns, dim, seen}, partials);
+        thread_local Scratch scratch;
+        float* turned = scratch.floats(dim);
+        std::fill_n(turned, dim, 0.f);
+
+        const Stored* keys = entries_.keys(layer, group.kv_head);
+        const Extent* extent = group.extents;
+        Tile tile;
+        tile.to_values = entries_.to_values();
+        tile.first = key_count(group) * task.part / group.parts;
+        Int stop = key_count(group) * (task.part + 1) / group.parts, offset = tile.first;
+        for (Int turn = -1; tile.first < stop; tile.first += tile.count) {
+            for (; offset >= extent->length; ++extent) offset -= extent->length;
+            if (extent->turn != turn) {
+                turn = extent->turn;
+                for (Int column = 0; column < group.columns; ++column) {
+                    rotate(queries + offset_of(group, column, stride), layout_.turns + turn * entries_.head_dim,
+                           entries_.head_dim, scale * kLog2E, turned);
+                    softmax.set_query(column, turned);
+                }
+            }
+            // A tile runs on into the next extent if that has the same shift.
+            Int most = std::min<Int>(kTileKeys, stop - tile.first);
+            for (tile.count = 0; tile.count < most;) {
+                if (offset == extent->length) ++extent, offset = 0;
+                if (extent->turn != turn) break;
+                Int run = std::min(most - tile.count, extent->length - offset);
+                for (Int i = 0; i < run; ++i) tile.keys[tile.count + i] = keys + (extent->first_slot + offset + i) * dim;
+                tile.count += run, offset += run;
+            }
+            std::fill(tile.keys + tile.count, tile.keys + kTileKeys, tile.keys[tile.count - 1]);
+            softmax.add(tile);
+        }
+        softmax.finish();
+    }
+
+    void merge(const Group& group, const float* partials, float* out) const {
+        Int dim = entries_.padded_dim(), step = part_floats(group);
+        for (Int column = 0; column < group.columns; ++column, partials += partial_floats(dim)) {
+            float* to = out + offset_of(group, column, entries_.heads * entries_.head_dim);
+            float most = kNoScore, total = 0;
+            for (Int part = 0; part < group.parts; ++part) most = std::max(most, partials[part * step + dim]);
+            std::fill_n(to, entries_.head_dim, 0.f);
+            for (Int part = 0; part < group.parts; ++part) {
+                const float* partial = partials + part * step;
+                float weight = std::exp2(partial[dim] - most);
+                total += weight * partial[dim + 1];
+                for (Int d = 0; d < entries_.head_dim; ++d) to[d] += weight * partial[d];
+            }
+            for (Int d = 0; d < entries_.head_dim; ++d) to[d] /= total;
+        }
+    }
+
+    Threads& threads_;
+    const Entries& entries_;
+    const Layout& layout_;
+    Int sharing_;  // query heads to a key head
+    Int partial_floats_ = 0;
+    std::vector<Group> groups_;
+    std::vector<Task> tasks_;
+};

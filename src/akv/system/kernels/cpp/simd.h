@@ -1,0 +1,194 @@
+// The vector layer. The inner loops are written once over it, and the compiler's flags choose the level.
+//
+//   AKV_BFLOAT16   1 keeps weights and cache entries in bfloat16, 0 in float32. Sums are float32 in both.
+//   AKV_LANES      forces a vector width, and AKV_DOT the bfloat16 dot product, whether or not the CPU has them.
+//                  That is slow, and lets any machine test every level's logic.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+#include <vector>
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#ifndef AKV_LANES
+#if defined(__AVX512F__)
+#define AKV_LANES 16
+#elif defined(__AVX2__)
+#define AKV_LANES 8
+#else
+#define AKV_LANES 4
+#endif
+#endif
+
+#if defined(__AVX512BF16__) && AKV_LANES == 16
+#define AKV_DOT 1
+#elif !defined(AKV_DOT)
+#define AKV_DOT 0
+#endif
+
+#define AKV_INLINE inline __attribute__((always_inline))
+#define AKV_UNROLL _Pragma("GCC unroll 16")
+
+using Int = int64_t;
+
+constexpr int kLanes = AKV_LANES;
+constexpr int kPair = 2 * kLanes;  // stored numbers are read two vectors at a time
+constexpr bool kDot = AKV_DOT && AKV_BFLOAT16;
+#if AKV_LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+constexpr float kLog2E = 1.44269504088896341f;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes), may_alias));
+
+constexpr Int divide_up(Int value, Int step) { return (value + step - 1) / step; }
+constexpr Int round_up(Int value, Int step) { return divide_up(value, step) * step; }
+
+template <class Vector = Floats>
+AKV_INLINE Vector load(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector>
+AKV_INLINE void store(void* to, Vector vector) {
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+AKV_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// a * b + c. Left to itself, GCC declines to fuse in some loops when it tunes for Zen.
+AKV_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__) && AKV_LANES == 16
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && AKV_LANES == 8
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+AKV_INLINE Floats maximum(Floats a, Floats b) {
+#if defined(__AVX512F__) && AKV_LANES == 16
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX__) && AKV_LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
+
+// 2^x for x below 128, to about one part in 10^7, and exactly 0 from -127 down.
+AKV_INLINE Floats power_of_two(Floats x) {
+    constexpr float kRounder = 12582912.f + 127.f;  // adding it leaves round(x) + 127 in the lowest bits
+    x = maximum(splat(-127.f), x);
+    Floats rounded = x + kRounder;
+    Floats fraction = x - (rounded - kRounder);
+    Floats series = splat(1.5403530e-4f);  // ln(2)^n / n!, from n = 6 down
+    AKV_UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
+        series = multiply_add(series, fraction, splat(term));
+    return series * (Floats)((Words)rounded << 23);
+}
+
+AKV_INLINE float sum_of_lanes(Floats vector) {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];
+    return sum;
+}
+
+AKV_INLINE float maximum_of_lanes(Floats vector) {
+    float most = vector[0];
+    for (int lane = 1; lane < kLanes; ++lane) most = std::max(most, vector[lane]);
+    return most;
+}
+
+template <int kStep, int kFlip, int... kLane>
+AKV_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, ((kLane ^ kFlip) + (kLane & kStep ? kLanes : 0))...);
+#else
+    return __builtin_shuffle(a, b, Words{((kLane ^ kFlip) + (kLane & kStep ? kLanes : 0))...});
+#endif
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int kCount = kLanes>
+AKV_INLINE Floats sums_of_lanes(const Floats* vectors) {
+    if constexpr (kCount == 1) {
+        return vectors[0];
+    } else {
+        constexpr int kHalf = kCount / 2;
+        constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+        Floats a = sums_of_lanes<kHalf>(vectors), b = sums_of_lanes<kHalf>(vectors + kHalf);
+        return interleave<kHalf, 0>(a, b, lanes) + interleave<kHalf, kHalf>(a, b, lanes);
+    }
+}
+
+// Two vectors in one, each lane holding two bfloat16 numbers, rounded to nearest even.
+AKV_INLINE Words narrow(Floats low, Floats high) {
+    auto round = [](Words bits) { return bits + 0x7fffu + (bits >> 16 & 1u); };
+    return round((Words)low) >> 16 | (round((Words)high) & 0xffff0000u);
+}
+
+AKV_INLINE Floats widen_low(Words pairs) { return (Floats)(pairs << 16); }
+AKV_INLINE Floats widen_high(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+
+// sum + a.low * b.low + a.high * b.high, in each lane.
+AKV_INLINE Floats dot_add(Words a, Words b, Floats sum) {
+#if defined(__AVX512BF16__) && AKV_LANES == 16
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    return sum + widen_low(a) * widen_low(b) + widen_high(a) * widen_high(b);
+#endif
+}
+
+// In bfloat16 the two vectors of a pair are stored interleaved, so that widening is one shift or one mask.
+#if AKV_BFLOAT16
+using Stored = uint16_t;
+
+AKV_INLINE void load_pair(const Stored* from, Floats& first, Floats& second) {
+    Words pairs = load<Words>(from);
+    first = widen_low(pairs), second = widen_high(pairs);
+}
+
+AKV_INLINE void store_pair(Stored* to, Floats first, Floats second) { store(to, narrow(first, second)); }
+
+AKV_INLINE float widen(Stored value) {
+    uint32_t bits = uint32_t(value) << 16;
+    return load<float>(&bits);
+}
+#else
+using Stored = float;
+
+AKV_INLINE void load_pair(const Stored* from, Floats& first, Floats& second) {
+    first = load(from), second = load(from + kLanes);
+}
+
+AKV_INLINE void store_pair(Stored* to, Floats first, Floats second) { store(to, first), store(to + kLanes, second); }
+
+AKV_INLINE float widen(Stored value) { return value; }
+#endif
+
+// Aligned working memory that only grows. Its contents do not survive a call that grows it.
+class Scratch {
+  public:
+    float* floats(Int count) {
+        if (Int(lines_.size()) * 16 < count) lines_.resize(divide_up(count, 16));
+        return reinterpret_cast<float*>(lines_.data());
+    }
+    Floats* vectors(Int count) { return reinterpret_cast<Floats*>(floats(count * kLanes)); }
+
+  private:
+    struct alignas(64) Line {
+        float values[16];
+    };
+    std::vector<Line> lines_;
+};

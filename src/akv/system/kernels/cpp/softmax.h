@@ -1,0 +1,247 @@
+// Online softmax of some queries over tiles of keys, in two forms with one interface.
+//
+// A column is one query head of one token. All the columns here share a key head, so each key is read once for all.
+// Scores are in base 2: the queries come scaled by log2(e).
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+constexpr int kTileKeys = 64;
+constexpr float kNoScore = -1e30f;  // the maximum before any key is seen; finite, so that differences are too
+
+struct Tile {
+    const Stored* keys[kTileKeys];  // entries past `count` repeat the last, so that loops may run over
+    Int to_values;                  // from a key to its value
+    Int count;
+    Int first;  // the number of keys before this tile, in the segment's view
+};
+
+struct Columns {
+    Int count;
+    Int dim;          // of a head, padded to whole pairs
+    const Int* sees;  // [count], ascending: how many keys of the view each column attends to
+};
+
+// A column's partial result is `dim` weighted sums, then the maximum score and the sum of the weights.
+constexpr Int partial_floats(Int dim) { return dim + kLanes; }
+
+// Lanes run along the head. For decoding, where the work is reading the cache.
+class FewColumns {
+  public:
+    static constexpr Int kLimit = 3 * kLanes / 2;
+
+    FewColumns(const Columns& columns, float* partials) : columns_(columns), partials_(partials) {
+        thread_local Scratch scratch;
+        queries_ = scratch.floats(columns.count * columns.dim);
+        std::fill_n(partials, columns.count * partial_floats(columns.dim), 0.f);
+        for (Int column = 0; column < columns.count; ++column) partial(column)[columns.dim] = kNoScore;
+    }
+
+    void set_query(Int column, const float* query) { std::copy_n(query, columns_.dim, queries_ + column * columns_.dim); }
+
+    void add(const Tile& tile) {
+        for (Int column = 0; column < columns_.count; column += 4) {
+            switch (columns_.count - column) {
+                case 1: add<1>(tile, column); break;
+                case 2: add<2>(tile, column); break;
+                case 3: add<3>(tile, column); break;
+                default: add<4>(tile, column);
+            }
+        }
+    }
+
+    void finish() {}
+
+  private:
+    float* partial(Int column) const { return partials_ + column * partial_floats(columns_.dim); }
+
+    template <int kCount>
+    void add(const Tile& tile, Int first_column) {
+        alignas(64) float weights[kCount][kTileKeys];
+        float decays[kCount];
+        score<kCount>(tile, queries_ + first_column * columns_.dim, weights);
+        for (int c = 0; c < kCount; ++c) decays[c] = weigh(tile, first_column + c, weights[c]);
+
+        for (Int d = 0; d < columns_.dim; d += kPair) {
+            Floats sums[kCount][2];
+            AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                sums[c][0] = load(partial(first_column + c) + d) * decays[c];
+                sums[c][1] = load(partial(first_column + c) + d + kLanes) * decays[c];
+            }
+            for (Int key = 0; key < tile.count; ++key) {
+                Floats first, second;
+                load_pair(tile.keys[key] + tile.to_values + d, first, second);
+                AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                    sums[c][0] = multiply_add(splat(weights[c][key]), first, sums[c][0]);
+                    sums[c][1] = multiply_add(splat(weights[c][key]), second, sums[c][1]);
+                }
+            }
+            AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                store(partial(first_column + c) + d, sums[c][0]);
+                store(partial(first_column + c) + d + kLanes, sums[c][1]);
+            }
+        }
+    }
+
+    template <int kCount>
+    AKV_INLINE void score(const Tile& tile, const float* queries, float (*scores)[kTileKeys]) const {
+        Int dim = columns_.dim;
+        for (Int group = 0; group < tile.count; group += kLanes) {
+            Floats products[kCount][kLanes];
+            for (int lane = 0; lane < kLanes; lane += 2) {
+                const Stored* const* keys = tile.keys + group + lane;
+                Floats sums[2][kCount];
+                AKV_UNROLL for (int c = 0; c < kCount; ++c) sums[0][c] = sums[1][c] = Floats{};
+                for (Int d = 0; d < dim; d += kPair) {
+                    AKV_UNROLL for (int k = 0; k < 2; ++k) {
+                        __builtin_prefetch(keys[k] + tile.to_values + d);
+                        __builtin_prefetch(keys[k] + 16 * dim + d);
+                        Floats first, second;
+                        load_pair(keys[k] + d, first, second);
+                        AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                            sums[k][c] = multiply_add(load(queries + c * dim + d), first, sums[k][c]);
+                            sums[k][c] = multiply_add(load(queries + c * dim + d + kLanes), second, sums[k][c]);
+                        }
+                    }
+                }
+                AKV_UNROLL for (int c = 0; c < kCount; ++c) products[c][lane] = sums[0][c], products[c][lane + 1] = sums[1][c];
+            }
+            AKV_UNROLL for (int c = 0; c < kCount; ++c) store(scores[c] + group, sums_of_lanes(products[c]));
+        }
+    }
+
+    // Turns a column's scores into weights. Returns the factor by which its earlier sums shrink.
+    AKV_INLINE float weigh(const Tile& tile, Int column, float* scores) const {
+        Int padded = round_up(tile.count, kLanes);
+        std::fill(scores + std::clamp<Int>(columns_.sees[column] - tile.first, 0, tile.count), scores + padded, -INFINITY);
+        float &most = partial(column)[columns_.dim], &total = partial(column)[columns_.dim + 1];
+        Floats highest = splat(most), sum{};
+        for (Int key = 0; key < padded; key += kLanes) highest = maximum(highest, load(scores + key));
+        float new_most = maximum_of_lanes(highest), decay = power_of_two(splat(most - new_most))[0];
+        for (Int key = 0; key < padded; key += kLanes) {
+            Floats weights = power_of_two(load(scores + key) - new_most);
+            store(scores + key, weights);
+            sum += weights;
+        }
+        most = new_most, total = total * decay + sum_of_lanes(sum);
+        return decay;
+    }
+
+    Columns columns_;
+    float *partials_, *queries_;
+};
+
+// Lanes run across the columns, so both products are register-blocked and no sum crosses lanes. For prefill.
+class ManyColumns {
+  public:
+    static constexpr int kWidth = 3;  // vectors in a block of columns
+    static constexpr int kBlock = kWidth * kLanes;
+    static constexpr Int kLimit = 192;  // their queries and sums fit in the second-level cache
+
+    ManyColumns(const Columns& columns, float* partials)
+        : columns_(columns), blocks_(divide_up(columns.count, kBlock)), partials_(partials) {
+        thread_local Scratch state, entries;
+        Int vectors = blocks_ * block_vectors();
+        state_ = state.vectors(vectors);
+        std::fill_n(state_, vectors, Floats{});
+        for (Int block = 0; block < blocks_; ++block) std::fill_n(most(block), kWidth, splat(kNoScore));
+        keys_ = entries.floats(2 * kTileKeys * stride());
+        values_ = keys_ + kTileKeys * stride();
+    }
+
+    void set_query(Int column, const float* query) {
+        float* to = reinterpret_cast<float*>(queries(column / kBlock)) + column % kBlock;
+        for (Int d = 0; d < columns_.dim; ++d) to[d * kBlock] = query[d];
+    }
+
+    void add(const Tile& tile) {
+        for (Int key = 0; key < round_up(tile.count, kHeight); ++key) {
+            widen_row(tile.keys[key], keys_ + key * stride());
+            widen_row(tile.keys[key] + tile.to_values, values_ + key * stride());
+        }
+        for (Int block = 0; block < blocks_; ++block) {
+            Int last_column = std::min(columns_.count, (block + 1) * kBlock) - 1;
+            Int count = std::min(tile.count, columns_.sees[last_column] - tile.first);
+            if (count <= 0) continue;
+            Floats scores[kTileKeys * kWidth], decays[kWidth];
+            for (Int key = 0; key < count; key += kHeight)
+                multiply(keys_ + key * stride(), stride(), 1, queries(block), columns_.dim, nullptr, scores + key * kWidth);
+            if (columns_.sees[block * kBlock] < tile.first + count) mask(tile, block, count, scores);
+            weigh(block, count, scores, decays);
+            for (Int d = 0; d < columns_.dim; d += kHeight)
+                multiply(values_ + d, 1, stride(), scores, count, decays, sums(block) + d * kWidth);
+        }
+    }
+
+    void finish() {
+        for (Int column = 0; column < columns_.count; ++column) {
+            const float* from = reinterpret_cast<float*>(sums(column / kBlock)) + column % kBlock;
+            float* to = partials_ + column * partial_floats(columns_.dim);
+            for (Int d = 0; d < columns_.dim + 2; ++d) to[d] = from[d * kBlock];
+        }
+    }
+
+  private:
+    static constexpr int kHeight = kRegisters / 4;  // with kWidth sums each, this fills the registers
+
+    // A block's state is rows of kWidth vectors: dim of queries, dim of sums, the maximum and the total.
+    Int block_vectors() const { return (2 * columns_.dim + 2) * kWidth; }
+    Floats* queries(Int block) const { return state_ + block * block_vectors(); }
+    Floats* sums(Int block) const { return queries(block) + columns_.dim * kWidth; }
+    Floats* most(Int block) const { return sums(block) + columns_.dim * kWidth; }
+    Floats* total(Int block) const { return most(block) + kWidth; }
+    Int stride() const { return columns_.dim + 16; }  // not a power of two, or a column would share a few cache sets
+
+    AKV_INLINE void widen_row(const Stored* from, float* to) const {
+        for (Int d = 0; d < columns_.dim; d += kPair) {
+            __builtin_prefetch(from + kTileKeys * columns_.dim + d, 0, 2);
+            Floats first, second;
+            load_pair(from + d, first, second);
+            store(to + d, first), store(to + d + kLanes, second);
+        }
+    }
+
+    // out[r] = out[r] * decays + the sum over i of a[r * row_step + i * depth_step] * b[i], for kHeight rows r.
+    static AKV_INLINE void multiply(const float* a, Int row_step, Int depth_step, const Floats* b, Int depth,
+                                    const Floats* decays, Floats* out) {
+        Floats sums[kHeight][kWidth];
+        AKV_UNROLL for (int r = 0; r < kHeight; ++r)
+            AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = decays ? out[r * kWidth + v] * decays[v] : Floats{};
+        for (const Floats* end = b + depth * kWidth; b < end; a += depth_step, b += kWidth) {
+            AKV_UNROLL for (int r = 0; r < kHeight; ++r) {
+                Floats factor = splat(a[r * row_step]);
+                AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = multiply_add(factor, b[v], sums[r][v]);
+            }
+        }
+        AKV_UNROLL for (int r = 0; r < kHeight; ++r)
+            AKV_UNROLL for (int v = 0; v < kWidth; ++v) out[r * kWidth + v] = sums[r][v];
+    }
+
+    void mask(const Tile& tile, Int block, Int count, Floats* scores) const {
+        for (Int column = block * kBlock; column < std::min(columns_.count, (block + 1) * kBlock); ++column)
+            for (Int key = std::max<Int>(0, columns_.sees[column] - tile.first); key < count; ++key)
+                reinterpret_cast<float*>(scores)[key * kBlock + column % kBlock] = -INFINITY;
+    }
+
+    AKV_INLINE void weigh(Int block, Int count, Floats* scores, Floats* decays) const {
+        Floats highest[kWidth], sum[kWidth];
+        AKV_UNROLL for (int v = 0; v < kWidth; ++v) highest[v] = most(block)[v], sum[v] = Floats{};
+        for (Int key = 0; key < count; ++key)
+            AKV_UNROLL for (int v = 0; v < kWidth; ++v) highest[v] = maximum(highest[v], scores[key * kWidth + v]);
+        for (Int key = 0; key < count; ++key)
+            AKV_UNROLL for (int v = 0; v < kWidth; ++v)
+                sum[v] += scores[key * kWidth + v] = power_of_two(scores[key * kWidth + v] - highest[v]);
+        AKV_UNROLL for (int v = 0; v < kWidth; ++v) {
+            decays[v] = power_of_two(most(block)[v] - highest[v]);
+            most(block)[v] = highest[v];
+            total(block)[v] = total(block)[v] * decays[v] + sum[v];
+        }
+    }
+
+    Columns columns_;
+    Int blocks_;
+    float *partials_, *keys_, *values_;
+    Floats* state_;
+};

@@ -1,0 +1,80 @@
+"""The compiled kernels, loaded: the Python side of `cpp/exports.cpp` and of the structures in its headers."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
+
+import torch
+
+from akv.system.kernels.build import THIS_CPU, BuildError, build
+
+
+class CLinear(Structure):
+    _fields_ = (("panels", c_void_p), ("bias", c_void_p), ("outputs", c_int64), ("inputs", c_int64))
+
+
+class CNorm(Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_double))
+
+
+class CEntries(Structure):
+    _fields_ = (("data", c_void_p), *((name, c_int64) for name in ("capacity", "heads", "kv_heads", "head_dim")))
+
+
+class CLayout(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("row_count", "segment_count")),
+        *((name, c_void_p) for name in ("slots", "segments", "extents", "turns")),
+    )
+
+
+class CLayer(Structure):
+    _fields_ = (
+        *((name, CNorm) for name in ("attention_norm", "query_norm", "key_norm", "mlp_norm")),
+        *((name, CLinear) for name in ("query_key_value", "attention_out", "gate_up", "down")),
+    )
+
+
+class CDecoder(Structure):
+    _fields_ = (
+        ("layers", POINTER(CLayer)),
+        ("layer_count", c_int64),
+        ("embedding", c_void_p),
+        ("final_norm", CNorm),
+        ("head", CLinear),
+    )
+
+
+_BATCH = (POINTER(CEntries), POINTER(CLayout))
+_SIGNATURES = {
+    "akv_lanes": (c_int64, ()),
+    "akv_level": (c_char_p, ()),
+    "akv_start_threads": (c_void_p, (c_int64,)),
+    "akv_stop_threads": (None, (c_void_p,)),
+    "akv_packed_size": (c_int64, (c_int64, c_int64)),
+    "akv_pack": (None, (c_void_p, c_void_p, c_int64, c_int64, c_void_p)),
+    "akv_linear": (None, (c_void_p, POINTER(CLinear), c_void_p, c_int64, c_void_p)),
+    "akv_attend": (None, (c_void_p, *_BATCH, c_int64, c_void_p, c_void_p, c_void_p, c_double, c_void_p)),
+    "akv_decode": (None, (c_void_p, POINTER(CDecoder), *_BATCH, c_void_p, c_void_p, c_void_p, c_int64, c_void_p)),
+}
+
+
+class Library:
+    """The kernels for one storage type, and their threads. It serves one caller at a time."""
+
+    def __init__(self, dtype: torch.dtype, threads: int, flags: Sequence[str] = THIS_CPU) -> None:
+        self.dtype = dtype
+        path = build([*flags, f"-DAKV_BFLOAT16={ {torch.float32: 0, torch.bfloat16: 1}[dtype] }"])
+        try:
+            self.c = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BuildError(f"cannot load {error}") from error
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(self.c, name)
+            function.restype, function.argtypes = result, arguments
+        self.lanes: int = self.c.akv_lanes()
+        self.level: str = self.c.akv_level().decode()
+        self.threads: int = self.c.akv_start_threads(threads)
+        # Not at exit, when the engine's thread may still be inside a call.
+        weakref.finalize(self, self.c.akv_stop_threads, self.threads).atexit = False

@@ -1,0 +1,39 @@
+from functools import partial
+
+import numpy as np
+import torch
+
+from akv.system.kernels.layout import Attend, AttentionShape, Layout
+from akv.system.kernels.library import CEntries, CLayout, Library
+
+
+class NativeAttention:
+    """Attention over extents in C++. The order of the numbers within a stored entry is the kernel's own."""
+
+    def __init__(self, library: Library, shape: AttentionShape, capacity: int) -> None:
+        self.shape = shape
+        self._library = library
+        padded_dim = shape.head_dim + -shape.head_dim % (2 * library.lanes)
+        self._entries = torch.empty(shape.layers, shape.kv_heads, 2, capacity, padded_dim, dtype=library.dtype)
+        self.c = CEntries(self._entries.data_ptr(), capacity, shape.heads, shape.kv_heads, shape.head_dim)
+
+    def describe(self, layout: Layout) -> CLayout:
+        """The layout as the kernel takes it, with each shift replaced by the turn of the query that undoes it."""
+        shifts, turn_of_extent = np.unique(layout.extents[:, 2], return_inverse=True)
+        extents = np.column_stack([layout.extents[:, :2], turn_of_extent])
+        arrays = [np.ascontiguousarray(a) for a in (layout.slots, layout.segments, extents, self.shape.turns(-shifts))]
+        described = CLayout(len(layout.slots), len(layout.segments), *(array.ctypes.data for array in arrays))
+        described.arrays = arrays  # they must live as long as the pointers to them
+        return described
+
+    def bind(self, layout: Layout) -> Attend:
+        return partial(self._attend, self.describe(layout))
+
+    def _attend(
+        self, layout: CLayout, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        inputs = [tensor.float().contiguous() for tensor in (queries, keys, values)]
+        out = torch.empty_like(inputs[0])
+        pointers = [tensor.data_ptr() for tensor in inputs]
+        self._library.c.akv_attend(self._library.threads, self.c, layout, layer, *pointers, scale, out.data_ptr())
+        return out.to(queries.dtype)

@@ -1,0 +1,71 @@
+"""Attention over extents in plain torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from akv.system.kernels.layout import Attend, AttentionShape, Layout
+
+
+@dataclass(frozen=True, slots=True)
+class _Segment:
+    rows: slice
+    slots: slice | torch.Tensor
+    turns: torch.Tensor | None  # [keys, head_dim], if any key has moved
+    mask: torch.Tensor | None  # [query heads of a key head * rows, keys], if there are several rows
+
+
+class TorchAttention:
+    def __init__(self, shape: AttentionShape, capacity: int, dtype: torch.dtype) -> None:
+        self.shape = shape
+        self._entries = torch.empty(shape.layers, 2, shape.kv_heads, capacity, shape.head_dim, dtype=dtype)
+
+    def bind(self, layout: Layout) -> Attend:
+        return partial(self._attend, torch.from_numpy(layout.slots), list(self._segments(layout)))
+
+    def _segments(self, layout: Layout) -> Iterator[_Segment]:
+        row = extent = 0
+        for rows, extent_count in layout.segments.tolist():
+            first_slots, lengths, shifts = layout.extents[extent : extent + extent_count].T
+            spans = [slice(first, first + length) for first, length in zip(first_slots, lengths, strict=True)]
+            slots = spans[0] if len(spans) == 1 else torch.from_numpy(np.r_[*spans])
+            turns = torch.from_numpy(self.shape.turns(shifts).repeat(lengths, axis=0)) if shifts.any() else None
+            mask = None
+            if rows > 1:
+                keys = int(lengths.sum())
+                mask = torch.full((rows, keys), -torch.inf, dtype=self._entries.dtype).triu(keys - rows + 1)
+                mask = mask.repeat(self.shape.heads // self.shape.kv_heads, 1)
+            yield _Segment(slice(row, row + rows), slots, turns, mask)
+            row, extent = row + rows, extent + extent_count
+
+    def _attend(
+        self,
+        slots: torch.Tensor,
+        segments: list[_Segment],
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        entries, shape = self._entries[layer], self.shape
+        entries[:, :, slots] = torch.stack([keys, values]).transpose(1, 2)
+        out = torch.empty_like(queries)
+        for segment in segments:
+            seen_keys, seen_values = entries[:, None, :, segment.slots]
+            if segment.turns is not None:  # on a copy: what is stored never changes
+                seen_keys = rotate(seen_keys, segment.turns)
+            # The query heads of one key head go in as more rows, so that each key is read once.
+            grouped = queries[segment.rows].transpose(0, 1).reshape(1, shape.kv_heads, -1, shape.head_dim)
+            attended = scaled_dot_product_attention(grouped, seen_keys, seen_values, segment.mask, scale=scale)
+            out[segment.rows] = attended.reshape(shape.heads, -1, shape.head_dim).transpose(0, 1)
+        return out
+
+
+def rotate(vectors: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    (first, second), (cos, sin) = vectors.chunk(2, dim=-1), turns.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(vectors.dtype)
