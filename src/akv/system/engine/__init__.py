@@ -1,0 +1,20 @@
+"""The embedded engine: continuous batching over the cache, on one machine."""
+
+from akv.system.cache import Operation, Usage
+from akv.system.engine.engine import Engine
+from akv.system.engine.load import load_engine
+from akv.system.engine.request import ModelError, Request, Sampling, TooLongError, Update
+from akv.system.engine.worker import Worker
+
+__all__ = [
+    "Engine",
+    "ModelError",
+    "Operation",
+    "Request",
+    "Sampling",
+    "TooLongError",
+    "Update",
+    "Usage",
+    "Worker",
+    "load_engine",
+]

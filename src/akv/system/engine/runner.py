@@ -1,0 +1,28 @@
+"""Lays a batch out as one matrix of rows, and runs the model on it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from akv.system.engine.sampling import Logits
+from akv.system.engine.scheduler import Work
+from akv.system.kernels import Ints, Layout
+
+# (tokens [rows], positions [rows], layout, the rows whose logits are wanted, ascending) -> [wanted, vocabulary]
+Forward = Callable[[Ints, Ints, Layout, Ints], Logits]
+
+
+def run(forward: Forward, batch: list[Work]) -> Logits:
+    segments = [rows for work in batch for rows in work.rows]
+    layout = Layout(
+        slots=np.concatenate([rows.slots for rows in segments]),
+        segments=np.array([(len(rows.slots), len(rows.extents)) for rows in segments]),
+        extents=np.concatenate([rows.extents for rows in segments]),
+    )
+    last_rows = np.cumsum([sum(len(rows.slots) for rows in work.rows) for work in batch]) - 1
+    return forward(
+        np.concatenate([rows.tokens for rows in segments]),
+        np.concatenate([rows.positions for rows in segments]),
+        layout,
+        last_rows[[work.samples for work in batch]],
+    )

@@ -1,0 +1,42 @@
+import numpy as np
+
+from akv.system.cache import Cache, History, Usage
+from akv.system.engine.request import Request, TooLongError, Update
+from akv.system.engine.sampling import Logits, Sampler, log_probabilities
+
+
+class Sequence:
+    """A request that is known to fit, on its way through the engine."""
+
+    def __init__(self, request: Request, window: int, capacity: int, stop_tokens: frozenset[int]) -> None:
+        self.salt = request.salt
+        self.history = history = History(request.tokens, request.operations)
+        self._sampling = request.sampling
+        self._sampler = Sampler(request.sampling)
+        self._stop_tokens = frozenset() if request.sampling.ignore_eos else stop_tokens
+        self._usage: Usage | None = None
+
+        wanted = request.sampling.max_tokens
+        if (peak_positions := int(history.positions.max()) + 1) > window:
+            raise TooLongError("window", window, peak_positions, 0)
+        if history.next_position + (wanted or 1) > window:
+            raise TooLongError("window", window, history.next_position, wanted or 1)
+        if len(history) > capacity and (peak_slots := Cache.slots_needed(history)) > capacity:
+            raise TooLongError("cache", capacity, peak_slots, 0)
+        if history.active_tokens + (wanted or 1) > capacity:
+            raise TooLongError("cache", capacity, history.active_tokens, wanted or 1)
+        self.tokens_left = wanted or min(window - history.next_position, capacity - history.active_tokens)
+
+    def next_update(self, logits: Logits, usage: Usage) -> Update:
+        token = self._sampler.choose(logits)
+        self.tokens_left -= 1
+        self._usage = self._usage or usage  # the prompt's, also after a pause
+        top = self._sampling.top_logprobs
+        logprob, top_logprobs = (None, ()) if top is None else log_probabilities(logits, token, top)
+        if token in self._stop_tokens:
+            return Update(token, self._usage, "stop", logprob, top_logprobs)
+        return Update(token, self._usage, None if self.tokens_left else "length", logprob, top_logprobs)
+
+    def absorb(self, reply: list[int]) -> None:
+        """Makes the reply so far part of the history, from which a paused sequence is restored like any other."""
+        self.history = History(np.append(self.history.tokens, reply), self.history.operations)

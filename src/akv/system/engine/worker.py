@@ -1,0 +1,83 @@
+"""The engine's own thread, and the way in and out of it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from akv.system.engine.engine import Engine
+from akv.system.engine.request import Request, Update
+from akv.system.engine.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+Deliver = Callable[[Update | Exception], None]
+
+_STOPPED = "the engine has stopped"
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.alive = True
+        self._engine = engine
+        self._listeners: dict[Sequence, Deliver] = {}
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps
+        self._lock = threading.Lock()  # so that no request enters the inbox after its last reading
+        self._thread = threading.Thread(target=self._run, name="akv-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
+        """Returns a function that cancels the request. Raises `TooLongError` for one that could never run.
+
+        `deliver` is called on the engine's thread, with each update or with the error that ends the request.
+        """
+        sequence = self._engine.prepare(request)
+
+        def start() -> None:
+            self._listeners[sequence] = deliver
+            self._engine.add(sequence)
+
+        with self._lock:
+            if not self.alive:
+                raise RuntimeError(_STOPPED)
+            self._inbox.put(start)
+        return lambda: self._inbox.put(lambda: self._cancel(sequence))
+
+    def close(self) -> None:
+        """Finishes the step under way, and fails the requests that are left."""
+        self._inbox.put(self._stop)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self.alive:
+                if self._engine.busy and self._inbox.empty():
+                    for sequence, outcome in self._engine.step():
+                        self._deliver(sequence, outcome)
+                else:
+                    self._inbox.get()()
+        except Exception:
+            logger.exception("The engine has died")
+            self._stop()
+        while not self._inbox.empty():
+            self._inbox.get()()
+        for sequence in list(self._listeners):
+            self._deliver(sequence, RuntimeError(_STOPPED))
+
+    def _stop(self) -> None:
+        with self._lock:
+            self.alive = False
+
+    def _cancel(self, sequence: Sequence) -> None:
+        if self._listeners.pop(sequence, None) and self.alive:
+            self._engine.cancel(sequence)
+
+    def _deliver(self, sequence: Sequence, outcome: Update | Exception) -> None:
+        try:
+            self._listeners[sequence](outcome)
+        except Exception:
+            logger.exception("A request's listener failed, so the request is cancelled")
+        else:
+            if isinstance(outcome, Update) and not outcome.finish_reason:
+                return
+        self._cancel(sequence)
