@@ -93,7 +93,8 @@ def test_text_is_shown_as_text(capsys):
     terminal, text = Terminal(), "[/bold] :smile: \x1b[2J\x9b\u202e\r\nend"
     terminal.row([Column("reply", is_text=True)], text)
     terminal.say(text)
-    assert capsys.readouterr().out.split() == 2 * ["[/bold]", ":smile:", "?[2J??", "end"]
+    terminal.note(text)
+    assert capsys.readouterr().out.split() == 3 * ["[/bold]", ":smile:", "?[2J??", "end"]
 
 
 @pytest.mark.parametrize(("name", "words"), [("", "no UTF-8 text files"), ("missing", "not a folder")])
@@ -128,7 +129,11 @@ def test_the_demo_reads_twice_the_window_then_compares_the_turns_that_both_did(t
     assert total == [sum(ours), sum(theirs)]
     prose = " ".join(output.split())
     assert f"Stopped for time after {len(compared)} of {len(read)} turns" in prose
+    assert f"turns that both did, trimming computed {sum(theirs) / sum(ours):.1f}x" in prose
+    assert f"From turn {len(compared) - 1} on, trimming computed {sum(theirs[-2:]) / sum(ours[-2:]):.1f}x" in prose
+    assert ours[:-2] == pytest.approx(theirs[:-2], abs=REPLY_TOKENS)
     assert "Serving " in prose
+    assert "model: " in prose
     assert "read more than once" in prose
     assert "[red]?.txt" in output
     assert "\x1b" not in output

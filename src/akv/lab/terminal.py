@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 _GAP = 2
+_PROSE_WIDTH = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,9 @@ class Terminal:
 
     def say(self, prose: str, style: str = "") -> None:
         for paragraph in prose.split("\n"):
-            self._console.print(Text(one_line(paragraph), style))
+            for line in Text(one_line(paragraph), style).wrap(self._console, min(self._console.width, _PROSE_WIDTH)):
+                line.rstrip()
+                self._console.print(line)
 
     def header(self, columns: Sequence[Column]) -> None:
         self.row(columns, *(column.title for column in columns), style="bold")
@@ -48,6 +51,10 @@ class Terminal:
             table.add_column(width=column.width or max(room, 1), justify="left" if column.is_text else "right")
         table.add_row(*(Text(_format(cell), style, no_wrap=True, overflow="ellipsis") for cell in cells))
         self._console.print(table)
+
+    def note(self, text: str) -> None:
+        """One indented line under a row."""
+        self._console.print(Text(" " * 6 + one_line(text), "dim"), no_wrap=True, overflow="ellipsis")
 
     def working(self, label: str) -> AbstractContextManager[object]:
         return self._console.status(Text(one_line(label), "dim")) if self._console.is_terminal else nullcontext()

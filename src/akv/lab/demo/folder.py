@@ -79,7 +79,7 @@ def _text_files(folder: Path) -> Iterator[Page]:
             path = Path(parent, name)
             if not name.startswith(".") and (text := _beginning(path)).strip():
                 label = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="replace")
-                yield Page(label.rpartition("/")[2], f"==> {label} <==\n{text.rstrip()}\n\n")
+                yield Page(label, f"==> {label} <==\n{text.rstrip()}\n\n")
 
 
 def _is_worth_entering(folder: Path) -> bool:

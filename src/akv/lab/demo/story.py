@@ -11,10 +11,11 @@ from akv.lab.demo.folder import Pager
 from akv.lab.demo.script import REPLY_TOKENS, Script
 from akv.lab.policies import Policy
 from akv.lab.server import Server
-from akv.lab.terminal import Column, Terminal, one_line
+from akv.lab.terminal import Column, Terminal
 from akv.prompt import Renderer
 
 _LEAST_TRIMMED_TURNS = 2
+_SHOW_A_REPLY_EVERY = 4
 
 _READING = (
     Column("turn", 4),
@@ -22,8 +23,7 @@ _READING = (
     Column("active", 6),
     Column("computed", 8),
     Column("wait", 7),
-    Column("file", 12, is_text=True),
-    Column("the model's reply", is_text=True),
+    Column("reading", is_text=True),
 )
 _COMPARISON = (
     Column("turn", 5),
@@ -72,7 +72,7 @@ def _introduce(terminal: Terminal, folder: Path, server: Server, script: Script)
 def _read_past_the_window(terminal: Terminal, server: Server, script: Script) -> list[_Request]:
     conversation = Conversation(server, Policy("rolling", script.policy()))
     requests: list[_Request] = []
-    history_tokens, reply = 0, ""
+    history_tokens = 0
     terminal.header(_READING)
     while history_tokens < 2 * server.window_tokens:
         page = script.add_read()
@@ -85,9 +85,10 @@ def _read_past_the_window(terminal: Terminal, server: Server, script: Script) ->
             terminal.say("---- the history no longer fits the window ----", "bold cyan")
         history_tokens = turn.history_tokens
         counts = turn.history_tokens, turn.active_tokens, turn.computed_tokens
-        terminal.row(_READING, len(requests), *counts, turn.first_token_s, page.file_name, reply)
+        terminal.row(_READING, len(requests), *counts, turn.first_token_s, page.file_name)
+        if len(requests) % _SHOW_A_REPLY_EVERY == 0:
+            terminal.note(f"model: {reply}")
     totals = Totals.of([request.turn for request in requests])
-    terminal.say(f"\nThe last reply, on {one_line(page.file_name)}: {one_line(reply)}", "italic")
     terminal.say(
         f"\nThe history reached {history_tokens:,} tokens, with at most {totals.peak_active_tokens:,} active. "
         f"All {len(requests)} turns together computed {totals.computed_tokens:,}."
@@ -114,17 +115,22 @@ def _compare_with_trimming(
             turn, _ = conversation.ask(request.messages, max(1, request.turn.output_tokens), ignore_eos=True)
         trimmed.append(turn)
         _compare(terminal, number, request.turn, turn)
-    ours, theirs = Totals.of([request.turn for request in requests[: len(trimmed)]]), Totals.of(trimmed)
-    _compare(terminal, "total", ours, theirs, "bold")
+    ours = [request.turn for request in requests[: len(trimmed)]]
+    _compare(terminal, "total", Totals.of(ours), Totals.of(trimmed), "bold")
     if len(trimmed) < len(requests):
         terminal.say(f"\nStopped for time after {len(trimmed)} of {len(requests)} turns (see --seconds).")
-    terminal.say(
-        f"\nOver the {len(trimmed)} turns that both did, trimming computed "
-        f"{theirs.computed_tokens / ours.computed_tokens:.1f}x the tokens, and its wait for the first token was "
-        f"{theirs.first_token_s / ours.first_token_s:.1f}x as long.",
-        "bold",
+    same = script.kept_turns
+    terminal.say(f"\nOver all {len(trimmed)} turns that both did, {_ratios(ours, trimmed)}.")
+    terminal.say(f"From turn {same + 1} on, {_ratios(ours[same:], trimmed[same:])}.", "bold")
+    terminal.say("\nNext: `akv serve MODEL` starts a server, and `akv replay` measures a run on it.")
+
+
+def _ratios(our_turns: list[Turn], trimmed_turns: list[Turn]) -> str:
+    ours, theirs = Totals.of(our_turns), Totals.of(trimmed_turns)
+    return (
+        f"trimming computed {theirs.computed_tokens / ours.computed_tokens:.1f}x the tokens "
+        f"and waited {theirs.first_token_s / ours.first_token_s:.1f}x as long"
     )
-    terminal.say("Next: `akv serve MODEL` starts a server, and `akv replay` measures a recorded run on it.")
 
 
 def _compare(terminal: Terminal, label: int | str, ours: Turn | Totals, theirs: Turn | Totals, style: str = "") -> None:
