@@ -52,7 +52,7 @@ class Cache:
         return self._leases[-1]
 
     def take(self, lease: Lease, limit_tokens: int) -> list[Rows]:
-        """Slots for the lease's next tokens. Empty only when a reply has outgrown its reservation and all spare room."""
+        """Slots for the lease's next tokens. Empty only if a reply has outgrown its reservation and all spare room."""
         room = lease.charged_slots - (lease.pinned_slots - len(lease.claimed)) + self._unreserved_slots()
         count = min(limit_tokens, lease.pending_tokens, room)
         if count == 0:
@@ -135,7 +135,8 @@ class Cache:
         assert (count([slots_of(extents) for extents in self._holds.values()]) == pool.holds).all()
         assert not (pool.pins + pool.holds)[pool.is_free].any(), "an entry in use was evicted"
         assert pool.pins.sum() == sum(lease.pinned_slots for lease in leases)
-        assert (pool.free_slots, pool.claimed_slots) == (pool.is_free.sum(), np.count_nonzero(pool.claims))
+        assert pool.free_slots == pool.is_free.sum()
+        assert pool.claimed_slots == np.count_nonzero(pool.claims)
         assert self._unreserved_slots() >= 0, "more room is promised than there is"
         assert sum(node.locks for node in nodes) == len(leases) + len(self._holds)
         assert all(is_useful(node) for node in nodes), "a node that leads to nothing was kept"

@@ -67,6 +67,7 @@ class Tree:
         lower.tokens, lower.slots = lower.tokens[length:].copy(), lower.slots[length:].copy()
         lower.parent, lower.key, lower.first_index = upper, int(lower.tokens[0]), lower.first_index + length
         upper.children[lower.key] = lower
+        prune(lower)  # all that was resident may have been in the upper half
         return upper
 
     def store(self, end: Node, indices: Ints, slots: Ints) -> Ints:

@@ -41,11 +41,7 @@ def load_engine(
         window = window_of(config)
     library = _load_kernels(kernels, _DTYPES[dtype])
     with _explained(f"cannot load {model}"):
-        loaded, report = AutoModelForCausalLM.from_pretrained(
-            model, dtype=_DTYPES[dtype], trust_remote_code=False, output_loading_info=True
-        )
-        if report["missing_keys"]:  # Transformers would make them up at random
-            raise ModelError(f"its weights lack {min(report['missing_keys'])}")
+        loaded = _load_weights(model, _DTYPES[dtype])
     with _explained(f"cannot run {model} exactly"):
         shape, probe = shape_of(loaded, window), Probe(loaded)
     capacity = _capacity(shape, _DTYPES[dtype], window, cache_tokens)
@@ -55,13 +51,14 @@ def load_engine(
 
     ends = loaded.generation_config.eos_token_id
     running = f"native kernels, {library.level}" if library else "torch kernels"
+    sizes = f"window {window:,}; cache {capacity:,} tokens"
     return Engine(
         forward,
         Scheduler(Cache(capacity)),
         window,
         config.vocab_size,
         stop_tokens=frozenset([*stop_tokens, *([ends] if isinstance(ends, int) else ends or ())]),
-        description=f"{running}, {torch.get_num_threads()} threads; {dtype}; window {window:,}; cache {capacity:,} tokens",
+        description=f"{running}, {torch.get_num_threads()} threads; {dtype}; {sizes}",
     )
 
 
@@ -87,6 +84,16 @@ def _load_kernels(kernels: str, dtype: torch.dtype) -> Library | None:
         hint = " On most CPUs it is faster with --dtype float32." if dtype == torch.bfloat16 else ""
         logger.warning("Cannot build the native kernels: %s. Running the slower torch version.%s", error, hint)
         return None
+
+
+def _load_weights(model: str, dtype: torch.dtype) -> Any:
+    loading: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    loaded, report = loading
+    if report["missing_keys"]:  # Transformers has made them up at random
+        raise ModelError(f"its weights lack {min(report['missing_keys'])}")
+    return loaded
 
 
 def _capacity(shape: AttentionShape, dtype: torch.dtype, window: int, cache_tokens: int | None) -> int:

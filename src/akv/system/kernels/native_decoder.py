@@ -51,7 +51,9 @@ class NativeDecoder:
         projections = (attention.q_proj, attention.k_proj, attention.v_proj)
         bias = None if attention.q_proj.bias is None else torch.cat([part.bias for part in projections])
         # A vector of gates, then their values, and so on: each panel then yields finished activations.
-        gate_up = pad(torch.stack([mlp.gate_proj.weight, mlp.up_proj.weight]), (0, 0, 0, -len(mlp.up_proj.weight) % lanes))
+        gate_up = pad(
+            torch.stack([mlp.gate_proj.weight, mlp.up_proj.weight]), (0, 0, 0, -len(mlp.up_proj.weight) % lanes)
+        )
         return CLayer(
             attention_norm=self._norm(layer.input_layernorm),
             query_norm=self._norm(getattr(attention, "q_norm", None)),

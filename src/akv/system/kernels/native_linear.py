@@ -15,7 +15,9 @@ class NativeLinear(torch.nn.Module):
         self._panels = torch.empty(library.c.akv_packed_size(outputs, inputs), dtype=library.dtype)
         library.c.akv_pack(library.threads, weight.data_ptr(), outputs, inputs, self._panels.data_ptr())
         self._bias = None if bias is None else pad(bias.detach().float(), (0, 2 * library.lanes))
-        self.c = CLinear(self._panels.data_ptr(), None if self._bias is None else self._bias.data_ptr(), outputs, inputs)
+        self.c = CLinear(
+            self._panels.data_ptr(), None if self._bias is None else self._bias.data_ptr(), outputs, inputs
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.c.inputs).float().contiguous()

@@ -1,0 +1,158 @@
+"""The engine against `akv.reference`, on tiny random models."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from akv.system.cache import Cache, History
+from akv.system.engine import Operation, Request, Sampling, load_engine
+from akv.system.engine.scheduler import Scheduler
+from tests.schedules import conversations, reference_logprobs, spell
+from tests.tiny import VOCABULARY, save_tiny_model, tiny_model
+
+MODELS = {
+    "llama": {},
+    "llama 3 scaling": {
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "qwen2 with yarn": {
+        "model_type": "qwen2",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    "qwen3": {"model_type": "qwen3"},
+    "qwen3 moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @cache
+    def load(name, kernels):
+        folder = save_tiny_model(tmp_path_factory.mktemp("model"), **MODELS[name])
+        return tiny_model(**MODELS[name]), load_engine(str(folder), dtype="float32", kernels=kernels, cache_tokens=4096)
+
+    return load
+
+
+def request_for(tokens, operations, max_tokens=1):
+    return Request(tokens, operations, Sampling(0, max_tokens=max_tokens, ignore_eos=True, top_logprobs=VOCABULARY))
+
+
+def step(engine, updates):
+    for sequence, update in engine.step():
+        updates[sequence].append(update)
+    engine.scheduler.cache.check()
+
+
+def run_together(engine, requests):
+    updates = {engine.prepare(request): [] for request in requests}
+    engine.scheduler.waiting.extend(updates)
+    while engine.busy:
+        step(engine, updates)
+    return list(updates.values())
+
+
+def distribution(update):
+    return torch.tensor([logprob for _, logprob in sorted(update.top_logprobs)])
+
+
+def assert_exact(model, request, updates):
+    expected = reference_logprobs(model, request.tokens, request.operations, [update.token for update in updates[:-1]])
+    for update, logprobs in zip(updates, expected, strict=False):
+        torch.testing.assert_close(distribution(update), logprobs, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize(
+    "example",
+    [
+        ["A B C, drop A, Z", "A B, drop A, C Z", "B C Z"],
+        ["A B C, drop B, reposition, D, drop D, E, reposition, F", "A B C, drop B, D, drop D, E F", "A C E F"],
+        ["A B C, drop B, D, drop A, reposition, Z", "A B C, drop B, reposition, D, drop A, reposition, Z"],
+    ],
+)
+def test_the_worked_examples_are_exact_and_all_differ(load, kernels, example):
+    model, engine = load("llama", kernels)
+    answers = []
+    for request in [request_for(*spell(text)) for text in example]:
+        (updates,) = run_together(engine, [request])
+        assert_exact(model, request, updates)
+        answers.append(distribution(updates[0]))
+    assert all((one - other).abs().max() > 0.01 for one, other in combinations(answers, 2))
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=40)
+@given(histories=conversations(), data=st.data())
+def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(load, name, kernels, histories, data):
+    model, engine = load(name, kernels)
+    requests = [request_for(*history, data.draw(st.integers(1, 6))) for history in histories]
+    least = max(max(Cache.slots_needed(h), h.active_tokens + 6) for h in (History(*each) for each in histories))
+    scheduler = Scheduler(
+        Cache(least + data.draw(st.sampled_from([0, 5, least, 1000]))),
+        chunk_tokens=data.draw(st.sampled_from([256, 7, 1])),
+        output_allowance_tokens=data.draw(st.integers(0, 6)),
+    )
+    engine = replace(engine, scheduler=scheduler)
+
+    updates, cancelled = {}, set()
+    for request in requests * 2:
+        sequence = engine.prepare(request)
+        updates[sequence] = []
+        engine.add(sequence)
+        for _ in range(data.draw(st.sampled_from([0, 1, 3, 20]))):
+            step(engine, updates)
+        if data.draw(st.integers(0, 5)) == 5:
+            engine.cancel(sequence)
+            cancelled.add(sequence)
+    while engine.busy:
+        step(engine, updates)
+
+    for request, (sequence, received) in zip(requests * 2, updates.items(), strict=True):
+        assert sequence in cancelled or len(received) == request.sampling.max_tokens
+        assert_exact(model, request, received)
+
+
+def test_replies_that_outgrow_the_cache_together_are_paused_and_stay_exact(load):
+    model, engine = load("llama", "native")
+    engine = replace(engine, scheduler=Scheduler(Cache(50), output_allowance_tokens=4))
+    requests = [request_for(*spell(f"{first} B C D, drop B, reposition, E"), max_tokens=40) for first in "XYZ"]
+    for request, updates in zip(requests, run_together(engine, requests), strict=True):
+        assert [update.usage.history_tokens for update in updates] == [5] * 40
+        assert_exact(model, request, updates)
+
+
+def test_hundreds_of_repositions_past_the_window_do_not_drift(load):
+    model, engine = load("llama", "native")
+    engine = replace(engine, scheduler=Scheduler(Cache(400)), window=300)
+    tokens = torch.randint(3, 259, (2401,), generator=torch.Generator().manual_seed(0)).tolist()
+    # Most of each old message goes, and a token of every other one stays, to be moved again and again.
+    operations = [Operation(end, ((end - 80, end - 72 - end // 8 % 2),), True) for end in range(80, 2401, 8)]
+    for stop in range(800, 2401, 8):
+        request = request_for(tokens[: stop + 1], [each for each in operations if each.index <= stop])
+        (warm,) = run_together(engine, [request])
+    (cold,) = run_together(engine, [replace(request, salt="cold")])
+    assert (warm[0].usage.computed_tokens, cold[0].usage.computed_tokens) == (8, 2401)
+    assert_exact(model, request, warm)
+    assert_exact(model, request, cold)

@@ -1,0 +1,71 @@
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import GPT2Config
+
+from akv.system.engine import ModelError, load_engine
+from akv.system.kernels import NativeDecoder
+from tests.tiny import save_tiny_model
+
+
+def test_the_default_is_native_bfloat16(tiny_folder):
+    engine = load_engine(str(tiny_folder), stop_tokens=[7])
+    assert isinstance(engine.forward, NativeDecoder)
+    assert "native kernels" in engine.description
+    assert "bfloat16" in engine.description
+    assert (engine.window, engine.stop_tokens) == (2048, {2, 7})
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", r"no C\+\+ compiler"), ("false", "false failed")])
+def test_without_a_working_compiler_it_says_so_and_runs_on_torch(tiny_folder, monkeypatch, caplog, compiler, cause):
+    monkeypatch.setenv("CXX", compiler)
+    assert "torch kernels" in load_engine(str(tiny_folder)).description
+    assert "Cannot build the native kernels" in caplog.text
+    with pytest.raises(ModelError, match=cause):
+        load_engine(str(tiny_folder), kernels="native")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_attention layers"),
+        ({"model_type": "gemma2", "sliding_window": 2048}, "softcap"),
+        ({"model_type": "cohere"}, "layer 0 do not turn"),  # it pairs neighbouring elements
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "layer 1 do not turn"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.5}, "part of each key"),
+    ],
+)
+def test_a_model_that_would_not_be_exact_is_refused_with_the_reason(tmp_path, settings, reason, dtype):
+    with pytest.raises(ModelError, match=reason):
+        load_engine(str(save_tiny_model(tmp_path, **settings)), dtype=dtype)
+
+
+def test_learned_positions_are_refused_before_any_weights_are_read(tmp_path):
+    GPT2Config().save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="RoPE"):
+        load_engine(str(tmp_path))
+
+
+def test_rotation_that_changes_with_length_is_capped_at_its_original_window(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+    save_tiny_model(tmp_path, rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8})
+    assert load_engine(str(tmp_path)).window == 256
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_that_computes_something_else_is_caught(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(NativeDecoder, "supports", lambda _: True)
+    with pytest.raises(ModelError, match="logits differ"):
+        load_engine(str(save_tiny_model(tmp_path, hidden_act="tanh")), dtype=dtype)
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    weights = save_tiny_model(tmp_path) / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if "lm_head" not in name}, weights)
+    with pytest.raises(ModelError, match="lack lm_head"):
+        load_engine(str(tmp_path))
+
+
+def test_a_cache_larger_than_memory_is_refused(tiny_folder):
+    with pytest.raises(ModelError, match="free memory"):
+        load_engine(str(tiny_folder), cache_tokens=10**13)
