@@ -35,16 +35,6 @@ struct Layout {
     const float* turns;  // [turns][head_dim]: cosines, then sines
 };
 
-// Rotary embedding, with element i paired to element i + dim / 2. `to` may be `x`.
-inline void rotate(const float* x, const float* turn, Int dim, float scale, float* to) {
-    Int half = dim / 2;
-    for (Int i = 0; i < half; ++i) {
-        float a = x[i] * scale, b = x[half + i] * scale;
-        to[i] = a * turn[i] - b * turn[half + i];
-        to[half + i] = b * turn[i] + a * turn[half + i];
-    }
-}
-
 // keys and values are one token's, [kv_heads][head_dim].
 inline void write_entry(const Entries& entries, Int layer, Int slot, const float* keys, const float* values) {
     Int dim = entries.head_dim;
@@ -143,10 +133,9 @@ class Attention {
         const Group& group = groups_[task.group];
         Int dim = entries_.padded_dim(), seen[ManyColumns::kLimit];
         for (Int column = 0; column < group.columns; ++column) seen[column] = sees(group, column);
-        Softmax softmax({group.columns, dim, seen}, partials);
-        thread_local Scratch scratch;
-        float* turned = scratch.floats(dim);
-        std::fill_n(turned, dim, 0.f);
+        Softmax softmax({group.columns, entries_.head_dim, dim, seen}, partials);
+        for (Int column = 0; column < group.columns; ++column)
+            softmax.set_query(column, queries + offset_of(group, column, stride), scale * kLog2E);
 
         const Stored* keys = entries_.keys(layer, group.kv_head);
         const Extent* extent = group.extents;
@@ -158,11 +147,7 @@ class Attention {
             for (; offset >= extent->length; ++extent) offset -= extent->length;
             if (extent->turn != turn) {
                 turn = extent->turn;
-                for (Int column = 0; column < group.columns; ++column) {
-                    rotate(queries + offset_of(group, column, stride), layout_.turns + turn * entries_.head_dim,
-                           entries_.head_dim, scale * kLog2E, turned);
-                    softmax.set_query(column, turned);
-                }
+                softmax.turn(layout_.turns + turn * entries_.head_dim);
             }
             // A tile runs on into the next extent if that has the same shift.
             Int most = std::min<Int>(kTileKeys, stop - tile.first);

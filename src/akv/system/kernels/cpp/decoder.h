@@ -42,7 +42,7 @@ inline void decode(Threads& threads, const Decoder& model, const Entries& entrie
             for (Int head = 0; head < entries.heads + entries.kv_heads; ++head) {
                 const Norm& norm = head < entries.heads ? layer.query_norm : layer.key_norm;
                 if (norm.weight) rms_norm(norm, heads + head * dim, dim, heads + head * dim);
-                rotate(heads + head * dim, turns + row * dim, dim, 1, heads + head * dim);
+                rotate(heads + head * dim, turns + row * dim, dim, heads + head * dim);
             }
             write_entry(entries, number, layout.slots[row], heads + query_size, heads + query_size + key_size);
         });

@@ -63,6 +63,14 @@ AKV_INLINE void store(void* to, Vector vector) {
     std::memcpy(to, &vector, sizeof vector);
 }
 
+// For a vector that several instructions read. GCC would load it again in each, and the loads would set the pace.
+AKV_INLINE Floats in_register(Floats vector) {
+#if (defined(__AVX512F__) && AKV_LANES == 16) || (defined(__AVX__) && AKV_LANES == 8)
+    asm("" : "+v"(vector));
+#endif
+    return vector;
+}
+
 AKV_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // a * b + c. Left to itself, GCC declines to fuse in some loops when it tunes for Zen.

@@ -1,7 +1,7 @@
 // Online softmax of some queries over tiles of keys, in two forms with one interface.
 //
 // A column is one query head of one token. All the columns here share a key head, so each key is read once for all.
-// Scores are in base 2: the queries come scaled by log2(e).
+// Set each query once; then, for each tile, `turn` the queries if its shift is new, and `add` it. Scores are in base 2.
 #pragma once
 
 #include <cmath>
@@ -10,6 +10,18 @@
 
 constexpr int kTileKeys = 64;
 constexpr float kNoScore = -1e30f;  // the maximum before any key is seen; finite, so that differences are too
+
+// Rotary embedding, with element i paired to element i + dim / 2. `turn` is cosines, then sines. `to` may be `x`.
+inline void rotate(const float* x, const float* turn, Int dim, float* to) {
+    Int half = dim / 2, i = 0;
+    auto rotate_at = [&](auto zero) {
+        using Part = decltype(zero);
+        Part a = load<Part>(x + i), b = load<Part>(x + half + i), cos = load<Part>(turn + i), sin = load<Part>(turn + half + i);
+        store(to + i, a * cos - b * sin), store(to + half + i, b * cos + a * sin);
+    };
+    for (; i + kLanes <= half; i += kLanes) rotate_at(Floats{});
+    for (; i < half; ++i) rotate_at(0.f);
+}
 
 struct Tile {
     const Stored* keys[kTileKeys];  // entries past `count` repeat the last, so that loops may run over
@@ -20,7 +32,8 @@ struct Tile {
 
 struct Columns {
     Int count;
-    Int dim;          // of a head, padded to whole pairs
+    Int head_dim;
+    Int dim;          // head_dim, padded to whole pairs
     const Int* sees;  // [count], ascending: how many keys of the view each column attends to
 };
 
@@ -34,12 +47,21 @@ class FewColumns {
 
     FewColumns(const Columns& columns, float* partials) : columns_(columns), partials_(partials) {
         thread_local Scratch scratch;
-        queries_ = scratch.floats(columns.count * columns.dim);
+        queries_ = scratch.floats(2 * columns.count * columns.dim);
+        unturned_ = queries_ + columns.count * columns.dim;
+        std::fill(queries_, unturned_, 0.f);
         std::fill_n(partials, columns.count * partial_floats(columns.dim), 0.f);
         for (Int column = 0; column < columns.count; ++column) partial(column)[columns.dim] = kNoScore;
     }
 
-    void set_query(Int column, const float* query) { std::copy_n(query, columns_.dim, queries_ + column * columns_.dim); }
+    void set_query(Int column, const float* query, float scale) {
+        for (Int d = 0; d < columns_.head_dim; ++d) unturned_[column * columns_.dim + d] = query[d] * scale;
+    }
+
+    void turn(const float* turn) {
+        for (Int at = 0; at < columns_.count * columns_.dim; at += columns_.dim)
+            rotate(unturned_ + at, turn, columns_.head_dim, queries_ + at);
+    }
 
     void add(const Tile& tile) {
         for (Int column = 0; column < columns_.count; column += 4) {
@@ -70,7 +92,10 @@ class FewColumns {
                 sums[c][0] = load(partial(first_column + c) + d) * decays[c];
                 sums[c][1] = load(partial(first_column + c) + d + kLanes) * decays[c];
             }
+            // The next tile's keys most often follow this one's. They arrive while this one's values are summed.
+            const Stored* ahead = tile.keys[tile.count - 1] + columns_.dim + d * tile.count;
             for (Int key = 0; key < tile.count; ++key) {
+                __builtin_prefetch(ahead + key * kPair);
                 Floats first, second;
                 load_pair(tile.keys[key] + tile.to_values + d, first, second);
                 AKV_UNROLL for (int c = 0; c < kCount; ++c) {
@@ -95,16 +120,17 @@ class FewColumns {
                 Floats sums[2][kCount];
                 AKV_UNROLL for (int c = 0; c < kCount; ++c) sums[0][c] = sums[1][c] = Floats{};
                 for (Int d = 0; d < dim; d += kPair) {
+                    Floats parts[2][2];
                     AKV_UNROLL for (int k = 0; k < 2; ++k) {
                         __builtin_prefetch(keys[k] + tile.to_values + d);
-                        __builtin_prefetch(keys[k] + 16 * dim + d);
-                        Floats first, second;
-                        load_pair(keys[k] + d, first, second);
-                        AKV_UNROLL for (int c = 0; c < kCount; ++c) {
-                            sums[k][c] = multiply_add(load(queries + c * dim + d), first, sums[k][c]);
-                            sums[k][c] = multiply_add(load(queries + c * dim + d + kLanes), second, sums[k][c]);
-                        }
+                        load_pair(keys[k] + d, parts[k][0], parts[k][1]);
                     }
+                    AKV_UNROLL for (int half = 0; half < 2; ++half)
+                        AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                            Floats query = in_register(load(queries + c * dim + d + half * kLanes));
+                            sums[0][c] = multiply_add(query, parts[0][half], sums[0][c]);
+                            sums[1][c] = multiply_add(query, parts[1][half], sums[1][c]);
+                        }
                 }
                 AKV_UNROLL for (int c = 0; c < kCount; ++c) products[c][lane] = sums[0][c], products[c][lane + 1] = sums[1][c];
             }
@@ -130,7 +156,7 @@ class FewColumns {
     }
 
     Columns columns_;
-    float *partials_, *queries_;
+    float *partials_, *queries_, *unturned_;
 };
 
 // Lanes run across the columns, so both products are register-blocked and no sum crosses lanes. For prefill.
@@ -151,9 +177,22 @@ class ManyColumns {
         values_ = keys_ + kTileKeys * stride();
     }
 
-    void set_query(Int column, const float* query) {
-        float* to = reinterpret_cast<float*>(queries(column / kBlock)) + column % kBlock;
-        for (Int d = 0; d < columns_.dim; ++d) to[d * kBlock] = query[d];
+    void set_query(Int column, const float* query, float scale) {
+        float* to = reinterpret_cast<float*>(unturned(column / kBlock)) + column % kBlock;
+        for (Int d = 0; d < columns_.head_dim; ++d) to[d * kBlock] = query[d] * scale;
+    }
+
+    void turn(const float* turn) {
+        Int half = columns_.head_dim / 2;
+        for (Int block = 0; block < blocks_; ++block) {
+            const Floats* from = unturned(block);
+            Floats* to = queries(block);
+            for (Int i = 0; i < half * kWidth; ++i) {
+                Floats a = from[i], b = from[half * kWidth + i];
+                float cos = turn[i / kWidth], sin = turn[half + i / kWidth];
+                to[i] = a * cos - b * sin, to[half * kWidth + i] = b * cos + a * sin;
+            }
+        }
     }
 
     void add(const Tile& tile) {
@@ -186,9 +225,10 @@ class ManyColumns {
   private:
     static constexpr int kHeight = kRegisters / 4;  // with kWidth sums each, this fills the registers
 
-    // A block's state is rows of kWidth vectors: dim of queries, dim of sums, the maximum and the total.
-    Int block_vectors() const { return (2 * columns_.dim + 2) * kWidth; }
-    Floats* queries(Int block) const { return state_ + block * block_vectors(); }
+    // A block's state is rows of kWidth vectors: dim each of queries, turned queries and sums; the maximum; the total.
+    Int block_vectors() const { return (3 * columns_.dim + 2) * kWidth; }
+    Floats* unturned(Int block) const { return state_ + block * block_vectors(); }
+    Floats* queries(Int block) const { return unturned(block) + columns_.dim * kWidth; }
     Floats* sums(Int block) const { return queries(block) + columns_.dim * kWidth; }
     Floats* most(Int block) const { return sums(block) + columns_.dim * kWidth; }
     Floats* total(Int block) const { return most(block) + kWidth; }
@@ -210,9 +250,11 @@ class ManyColumns {
         AKV_UNROLL for (int r = 0; r < kHeight; ++r)
             AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = decays ? out[r * kWidth + v] * decays[v] : Floats{};
         for (const Floats* end = b + depth * kWidth; b < end; a += depth_step, b += kWidth) {
+            Floats line[kWidth];
+            AKV_UNROLL for (int v = 0; v < kWidth; ++v) line[v] = in_register(b[v]);
             AKV_UNROLL for (int r = 0; r < kHeight; ++r) {
                 Floats factor = splat(a[r * row_step]);
-                AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = multiply_add(factor, b[v], sums[r][v]);
+                AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = multiply_add(factor, line[v], sums[r][v]);
             }
         }
         AKV_UNROLL for (int r = 0; r < kHeight; ++r)
