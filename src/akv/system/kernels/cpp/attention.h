@@ -55,9 +55,10 @@ inline void write_entry(const Entries& entries, Int layer, Int slot, const float
 // The division of one batch's attention among the threads. It is the same for every layer.
 class Attention {
   public:
-    Attention(Threads& threads, const Entries& entries, const Layout& layout)
+    // For all the rows; or for those in `only`, which ascend, and whose queries and results are then packed together.
+    Attention(Threads& threads, const Entries& entries, const Layout& layout, const std::vector<Int>* only = nullptr)
         : threads_(threads), entries_(entries), layout_(layout), sharing_(entries.heads / entries.kv_heads) {
-        make_groups();
+        make_groups(only);
         make_tasks();
     }
 
@@ -71,8 +72,10 @@ class Attention {
             const Group& group = groups_[task.group];
             float* first = partials + group.partials;
             float* own = first + task.part * part_floats(group);
-            if (group.columns <= FewColumns::kLimit) accumulate<FewColumns>(task, layer, queries, stride, scale, own);
-            else accumulate<ManyColumns>(task, layer, queries, stride, scale, own);
+            if (group.columns <= FewColumns::kLimit)
+                accumulate<FewColumns>(task, layer, queries, stride, scale, own);
+            else
+                accumulate<ManyColumns>(task, layer, queries, stride, scale, own);
             if (++finished[task.group] == group.parts) merge(group, first, out);
         });
     }
@@ -90,7 +93,9 @@ class Attention {
         Int group, part;
     };
 
-    Int sees(const Group& group, Int column) const { return group.earlier_keys + (group.first_column + column) / sharing_ + 1; }
+    Int sees(const Group& group, Int column) const {
+        return group.earlier_keys + (group.first_column + column) / sharing_ + 1;
+    }
     Int key_count(const Group& group) const { return sees(group, group.columns - 1); }
     Int part_floats(const Group& group) const { return group.columns * partial_floats(entries_.padded_dim()); }
 
@@ -100,17 +105,26 @@ class Attention {
         return (group.first_row + column / sharing_) * stride + head * entries_.head_dim;
     }
 
-    void make_groups() {
+    void make_groups(const std::vector<Int>* only) {
         const Extent* extents = layout_.extents;
-        Int row = 0;
-        for (const Segment* segment = layout_.segments; segment < layout_.segments + layout_.segment_count; ++segment) {
-            Int keys = 0, columns = segment->rows * sharing_;
-            for (Int i = 0; i < segment->extents; ++i) keys += extents[i].length;
-            for (Int head = 0; head < entries_.kv_heads; ++head)
-                for (Int first = 0; first < columns; first += ManyColumns::kLimit)
-                    groups_.push_back({extents, row, keys - segment->rows, head, first, std::min(ManyColumns::kLimit, columns - first)});
-            extents += segment->extents, row += segment->rows;
+        Int row = 0, packed = 0;
+        for (Int number = 0; number < layout_.segment_count; ++number) {
+            const Segment& segment = layout_.segments[number];
+            Int earlier_keys = -segment.rows;
+            for (Int i = 0; i < segment.extents; ++i) earlier_keys += extents[i].length;
+            if (!only) add_groups(extents, row, segment.rows, earlier_keys);
+            for (; only && packed < Int(only->size()) && (*only)[packed] < row + segment.rows; ++packed)
+                add_groups(extents, packed, 1, earlier_keys + (*only)[packed] - row);
+            extents += segment.extents, row += segment.rows;
         }
+    }
+
+    void add_groups(const Extent* extents, Int first_row, Int rows, Int earlier_keys) {
+        for (Int head = 0; head < entries_.kv_heads; ++head)
+            for (Int first = 0; first < rows * sharing_; first += ManyColumns::kLimit) {
+                Int columns = std::min(ManyColumns::kLimit, rows * sharing_ - first);
+                groups_.push_back({extents, first_row, earlier_keys, head, first, columns});
+            }
     }
 
     // A group's keys are split only as far as it takes to keep every thread busy.
@@ -155,7 +169,8 @@ class Attention {
                 if (offset == extent->length) ++extent, offset = 0;
                 if (extent->turn != turn) break;
                 Int run = std::min(most - tile.count, extent->length - offset);
-                for (Int i = 0; i < run; ++i) tile.keys[tile.count + i] = keys + (extent->first_slot + offset + i) * dim;
+                for (Int i = 0; i < run; ++i)
+                    tile.keys[tile.count + i] = keys + (extent->first_slot + offset + i) * dim;
                 tile.count += run, offset += run;
             }
             std::fill(tile.keys + tile.count, tile.keys + kTileKeys, tile.keys[tile.count - 1]);

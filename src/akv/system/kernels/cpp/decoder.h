@@ -17,9 +17,14 @@ struct Decoder {
     Linear head;
 };
 
-// turns is [rows][head_dim], for each row's position. logits is [wanted_count][vocabulary], for the rows `wanted`.
+inline void pack_rows(const std::vector<Int>& rows, Int width, float* matrix) {
+    for (size_t i = 0; i < rows.size(); ++i)
+        std::memmove(matrix + i * width, matrix + rows[i] * width, width * sizeof(float));
+}
+
+// turns is [rows][head_dim], for each row's position. logits is [wanted][vocabulary]; the wanted rows ascend.
 inline void decode(Threads& threads, const Decoder& model, const Entries& entries, const Layout& layout,
-                   const Int* tokens, const float* turns, const Int* wanted, Int wanted_count, float* logits) {
+                   const Int* tokens, const float* turns, const std::vector<Int>& wanted, float* logits) {
     Int rows = layout.row_count, hidden = model.head.inputs, dim = entries.head_dim;
     Int query_size = entries.heads * dim, key_size = entries.kv_heads * dim, projected_size = query_size + 2 * key_size;
     Int gated_size = model.layers[0].gate_up.outputs / 2;
@@ -28,7 +33,7 @@ inline void decode(Threads& threads, const Decoder& model, const Entries& entrie
     float* projected = scratch[1].floats(rows * projected_size);
     float* attended = scratch[2].floats(rows * query_size);
     float* gated = scratch[3].floats(rows * gated_size);
-    Attention attention(threads, entries, layout);
+    Attention attention(threads, entries, layout), last_attention(threads, entries, layout, &wanted);
 
     for (Int row = 0; row < rows; ++row)
         std::transform(model.embedding + tokens[row] * hidden, model.embedding + (tokens[row] + 1) * hidden,
@@ -36,7 +41,8 @@ inline void decode(Threads& threads, const Decoder& model, const Entries& entrie
 
     for (Int number = 0; number < model.layer_count; ++number) {
         const Layer& layer = model.layers[number];
-        apply_linear(threads, layer.query_key_value, layer.attention_norm, x, hidden, rows, Output::kSet, projected, projected_size);
+        apply_linear(threads, layer.query_key_value, layer.attention_norm, x, hidden, rows, Output::kSet, projected,
+                     projected_size);
         threads.for_each(rows, [&](Int row) {
             float* heads = projected + row * projected_size;
             for (Int head = 0; head < entries.heads + entries.kv_heads; ++head) {
@@ -46,13 +52,18 @@ inline void decode(Threads& threads, const Decoder& model, const Entries& entrie
             }
             write_entry(entries, number, layout.slots[row], heads + query_size, heads + query_size + key_size);
         });
-        if (number == model.layer_count - 1 && wanted_count == 0) return;  // the rest would feed only the logits
-        attention.run(number, projected, projected_size, 1 / std::sqrt(float(dim)), attended);
+        bool is_last = number == model.layer_count - 1;
+        if (is_last) {  // every entry is written, and what follows feeds only the logits
+            pack_rows(wanted, hidden, x);
+            pack_rows(wanted, projected_size, projected);
+            rows = wanted.size();
+        }
+        (is_last ? last_attention : attention)
+            .run(number, projected, projected_size, 1 / std::sqrt(float(dim)), attended);
         apply_linear(threads, layer.attention_out, {}, attended, query_size, rows, Output::kAdd, x, hidden);
         apply_linear(threads, layer.gate_up, layer.mlp_norm, x, hidden, rows, Output::kGate, gated, gated_size);
         apply_linear(threads, layer.down, {}, gated, gated_size, rows, Output::kAdd, x, hidden);
     }
 
-    for (Int i = 0; i < wanted_count; ++i) std::memmove(x + i * hidden, x + wanted[i] * hidden, hidden * sizeof(float));
-    apply_linear(threads, model.head, model.final_norm, x, hidden, wanted_count, Output::kSet, logits, model.head.outputs);
+    apply_linear(threads, model.head, model.final_norm, x, hidden, rows, Output::kSet, logits, model.head.outputs);
 }

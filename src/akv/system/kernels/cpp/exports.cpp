@@ -40,9 +40,9 @@ void akv_attend(Threads* threads, const Entries* entries, const Layout* layout, 
     Attention(*threads, *entries, *layout).run(layer, queries, entries->heads * entries->head_dim, float(scale), out);
 }
 
-void akv_decode(Threads* threads, const Decoder* model, const Entries* entries, const Layout* layout,
-                const Int* tokens, const float* turns, const Int* wanted, Int wanted_count, float* logits) {
-    decode(*threads, *model, *entries, *layout, tokens, turns, wanted, wanted_count, logits);
+void akv_decode(Threads* threads, const Decoder* model, const Entries* entries, const Layout* layout, const Int* tokens,
+                const float* turns, const Int* wanted, Int wanted_count, float* logits) {
+    decode(*threads, *model, *entries, *layout, tokens, turns, {wanted, wanted + wanted_count}, logits);
 }
 }
 #pragma GCC visibility pop

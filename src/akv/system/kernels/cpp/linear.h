@@ -58,8 +58,10 @@ inline void pack_row(const float* x, Int inputs, const Norm& norm, float* to) {
     thread_local Scratch scratch;
     Int depth = round_up(inputs, kChunk);
     float* row = scratch.floats(depth);
-    if (norm.weight) rms_norm(norm, x, inputs, row);
-    else std::copy_n(x, inputs, row);
+    if (norm.weight)
+        rms_norm(norm, x, inputs, row);
+    else
+        std::copy_n(x, inputs, row);
     std::fill(row + inputs, row + depth, 0.f);
     for (Int k = 0; k < depth; k += kChunk, to += kTileRows * kChunkWords) {
         if constexpr (kDot) {
@@ -91,17 +93,17 @@ void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Ou
     Int depth = round_up(linear.inputs, kChunk);
     const Stored* weights = linear.panels + panel * depth * kPair;
     Floats sums[kChains][kRows][2];
-    AKV_UNROLL for (int chain = 0; chain < kChains; ++chain)
-        AKV_UNROLL for (int row = 0; row < kRows; ++row) sums[chain][row][0] = sums[chain][row][1] = Floats{};
+    AKV_UNROLLED(chain, kChains)
+        AKV_UNROLLED(row, kRows) sums[chain][row][0] = sums[chain][row][1] = Floats{};
 
     for (Int k = 0; k < depth; k += kChunk, x += kTileRows * kChunkWords) {
-        AKV_UNROLL for (int word = 0; word < kChunkWords; ++word, weights += kStep) {
+        AKV_UNROLLED(word, kChunkWords) {
             if (word * kStep * sizeof(Stored) % 64 == 0) __builtin_prefetch(weights + 2048 / sizeof(Stored));
             if (kStep * sizeof(Stored) > 64) __builtin_prefetch(weights + 2112 / sizeof(Stored));
             auto& sum = sums[word % kChains];
             if constexpr (kDot) {
                 Words first = load<Words>(weights), second = load<Words>(weights + kPair);
-                AKV_UNROLL for (int row = 0; row < kRows; ++row) {
+                AKV_UNROLLED(row, kRows) {
                     Words input = load<uint32_t>(x + row * kChunkWords + word) + Words{};
                     sum[row][0] = dot_add(input, first, sum[row][0]);
                     sum[row][1] = dot_add(input, second, sum[row][1]);
@@ -109,22 +111,24 @@ void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Ou
             } else {
                 Floats first, second;
                 load_pair(weights, first, second);
-                AKV_UNROLL for (int row = 0; row < kRows; ++row) {
+                AKV_UNROLLED(row, kRows) {
                     Floats input = splat(x[row * kChunkWords + word]);
                     sum[row][0] = multiply_add(input, first, sum[row][0]);
                     sum[row][1] = multiply_add(input, second, sum[row][1]);
                 }
             }
+            weights += kStep;
         }
     }
 
     Floats totals[kRows][2];
-    AKV_UNROLL for (int row = 0; row < kRows; ++row)
-        AKV_UNROLL for (int half = 0; half < 2; ++half)
+    AKV_UNROLLED(row, kRows)
+        AKV_UNROLLED(half, 2)
             totals[row][half] = kChains == 2 ? sums[0][row][half] + sums[kChains - 1][row][half] : sums[0][row][half];
     for (int row = 0; row < kRows; ++row, y += y_stride) {
         Floats first = totals[row][0], second = totals[row][1];
-        if (linear.bias) first += load(linear.bias + panel * kPair), second += load(linear.bias + panel * kPair + kLanes);
+        if (linear.bias)
+            first += load(linear.bias + panel * kPair), second += load(linear.bias + panel * kPair + kLanes);
         if (output == Output::kGate) {
             Floats decay = power_of_two(-maximum(splat(-126.f), first * kLog2E));
             store(y + panel * kLanes, first / (1.f + decay) * second);
@@ -145,7 +149,8 @@ inline void apply_linear(Threads& threads, const Linear& linear, const Norm& nor
     float* packed = scratch.floats(tiles * tile_words);
     threads.for_each(tiles, [&](Int tile) {
         for (Int row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row)
-            pack_row(x + row * x_stride, linear.inputs, norm, packed + tile * tile_words + row % kTileRows * kChunkWords);
+            pack_row(x + row * x_stride, linear.inputs, norm,
+                     packed + tile * tile_words + row % kTileRows * kChunkWords);
     });
 
     // A block of rows stays in the second-level cache while the panels pass by it.

@@ -31,7 +31,8 @@
 #endif
 
 #define AKV_INLINE inline __attribute__((always_inline))
-#define AKV_UNROLL _Pragma("GCC unroll 16")
+// A loop with no loop left in it, so that the arrays it indexes can live in registers.
+#define AKV_UNROLLED(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < (count); ++name)
 
 using Int = int64_t;
 
@@ -100,9 +101,9 @@ AKV_INLINE Floats power_of_two(Floats x) {
     x = maximum(splat(-127.f), x);
     Floats rounded = x + kRounder;
     Floats fraction = x - (rounded - kRounder);
+    constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f};
     Floats series = splat(1.5403530e-4f);  // ln(2)^n / n!, from n = 6 down
-    AKV_UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
-        series = multiply_add(series, fraction, splat(term));
+    AKV_UNROLLED(term, 6) series = multiply_add(series, fraction, splat(kTerms[term]));
     return series * (Floats)((Words)rounded << 23);
 }
 

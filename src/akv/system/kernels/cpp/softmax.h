@@ -16,7 +16,8 @@ inline void rotate(const float* x, const float* turn, Int dim, float* to) {
     Int half = dim / 2, i = 0;
     auto rotate_at = [&](auto zero) {
         using Part = decltype(zero);
-        Part a = load<Part>(x + i), b = load<Part>(x + half + i), cos = load<Part>(turn + i), sin = load<Part>(turn + half + i);
+        Part a = load<Part>(x + i), b = load<Part>(x + half + i), cos = load<Part>(turn + i),
+             sin = load<Part>(turn + half + i);
         store(to + i, a * cos - b * sin), store(to + half + i, b * cos + a * sin);
     };
     for (; i + kLanes <= half; i += kLanes) rotate_at(Floats{});
@@ -66,10 +67,17 @@ class FewColumns {
     void add(const Tile& tile) {
         for (Int column = 0; column < columns_.count; column += 4) {
             switch (columns_.count - column) {
-                case 1: add<1>(tile, column); break;
-                case 2: add<2>(tile, column); break;
-                case 3: add<3>(tile, column); break;
-                default: add<4>(tile, column);
+                case 1:
+                    add<1>(tile, column);
+                    break;
+                case 2:
+                    add<2>(tile, column);
+                    break;
+                case 3:
+                    add<3>(tile, column);
+                    break;
+                default:
+                    add<4>(tile, column);
             }
         }
     }
@@ -88,7 +96,7 @@ class FewColumns {
 
         for (Int d = 0; d < columns_.dim; d += kPair) {
             Floats sums[kCount][2];
-            AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+            AKV_UNROLLED(c, kCount) {
                 sums[c][0] = load(partial(first_column + c) + d) * decays[c];
                 sums[c][1] = load(partial(first_column + c) + d + kLanes) * decays[c];
             }
@@ -98,12 +106,12 @@ class FewColumns {
                 __builtin_prefetch(ahead + key * kPair);
                 Floats first, second;
                 load_pair(tile.keys[key] + tile.to_values + d, first, second);
-                AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                AKV_UNROLLED(c, kCount) {
                     sums[c][0] = multiply_add(splat(weights[c][key]), first, sums[c][0]);
                     sums[c][1] = multiply_add(splat(weights[c][key]), second, sums[c][1]);
                 }
             }
-            AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+            AKV_UNROLLED(c, kCount) {
                 store(partial(first_column + c) + d, sums[c][0]);
                 store(partial(first_column + c) + d + kLanes, sums[c][1]);
             }
@@ -118,30 +126,31 @@ class FewColumns {
             for (int lane = 0; lane < kLanes; lane += 2) {
                 const Stored* const* keys = tile.keys + group + lane;
                 Floats sums[2][kCount];
-                AKV_UNROLL for (int c = 0; c < kCount; ++c) sums[0][c] = sums[1][c] = Floats{};
+                AKV_UNROLLED(c, kCount) sums[0][c] = sums[1][c] = Floats{};
                 for (Int d = 0; d < dim; d += kPair) {
                     Floats parts[2][2];
-                    AKV_UNROLL for (int k = 0; k < 2; ++k) {
+                    AKV_UNROLLED(k, 2) {
                         __builtin_prefetch(keys[k] + tile.to_values + d);
                         load_pair(keys[k] + d, parts[k][0], parts[k][1]);
                     }
-                    AKV_UNROLL for (int half = 0; half < 2; ++half)
-                        AKV_UNROLL for (int c = 0; c < kCount; ++c) {
+                    AKV_UNROLLED(half, 2)
+                        AKV_UNROLLED(c, kCount) {
                             Floats query = in_register(load(queries + c * dim + d + half * kLanes));
                             sums[0][c] = multiply_add(query, parts[0][half], sums[0][c]);
                             sums[1][c] = multiply_add(query, parts[1][half], sums[1][c]);
                         }
                 }
-                AKV_UNROLL for (int c = 0; c < kCount; ++c) products[c][lane] = sums[0][c], products[c][lane + 1] = sums[1][c];
+                AKV_UNROLLED(c, kCount) products[c][lane] = sums[0][c], products[c][lane + 1] = sums[1][c];
             }
-            AKV_UNROLL for (int c = 0; c < kCount; ++c) store(scores[c] + group, sums_of_lanes(products[c]));
+            AKV_UNROLLED(c, kCount) store(scores[c] + group, sums_of_lanes(products[c]));
         }
     }
 
     // Turns a column's scores into weights. Returns the factor by which its earlier sums shrink.
     AKV_INLINE float weigh(const Tile& tile, Int column, float* scores) const {
         Int padded = round_up(tile.count, kLanes);
-        std::fill(scores + std::clamp<Int>(columns_.sees[column] - tile.first, 0, tile.count), scores + padded, -INFINITY);
+        std::fill(scores + std::clamp<Int>(columns_.sees[column] - tile.first, 0, tile.count), scores + padded,
+                  -INFINITY);
         float &most = partial(column)[columns_.dim], &total = partial(column)[columns_.dim + 1];
         Floats highest = splat(most), sum{};
         for (Int key = 0; key < padded; key += kLanes) highest = maximum(highest, load(scores + key));
@@ -206,7 +215,8 @@ class ManyColumns {
             if (count <= 0) continue;
             Floats scores[kTileKeys * kWidth], decays[kWidth];
             for (Int key = 0; key < count; key += kHeight)
-                multiply(keys_ + key * stride(), stride(), 1, queries(block), columns_.dim, nullptr, scores + key * kWidth);
+                multiply(keys_ + key * stride(), stride(), 1, queries(block), columns_.dim, nullptr,
+                         scores + key * kWidth);
             if (columns_.sees[block * kBlock] < tile.first + count) mask(tile, block, count, scores);
             weigh(block, count, scores, decays);
             for (Int d = 0; d < columns_.dim; d += kHeight)
@@ -236,7 +246,7 @@ class ManyColumns {
 
     AKV_INLINE void widen_row(const Stored* from, float* to) const {
         for (Int d = 0; d < columns_.dim; d += kPair) {
-            __builtin_prefetch(from + kTileKeys * columns_.dim + d, 0, 2);
+            __builtin_prefetch(from + kTileKeys * columns_.dim + d);
             Floats first, second;
             load_pair(from + d, first, second);
             store(to + d, first), store(to + d + kLanes, second);
@@ -247,18 +257,18 @@ class ManyColumns {
     static AKV_INLINE void multiply(const float* a, Int row_step, Int depth_step, const Floats* b, Int depth,
                                     const Floats* decays, Floats* out) {
         Floats sums[kHeight][kWidth];
-        AKV_UNROLL for (int r = 0; r < kHeight; ++r)
-            AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = decays ? out[r * kWidth + v] * decays[v] : Floats{};
+        AKV_UNROLLED(r, kHeight)
+            AKV_UNROLLED(v, kWidth) sums[r][v] = decays ? out[r * kWidth + v] * decays[v] : Floats{};
         for (const Floats* end = b + depth * kWidth; b < end; a += depth_step, b += kWidth) {
             Floats line[kWidth];
-            AKV_UNROLL for (int v = 0; v < kWidth; ++v) line[v] = in_register(b[v]);
-            AKV_UNROLL for (int r = 0; r < kHeight; ++r) {
+            AKV_UNROLLED(v, kWidth) line[v] = in_register(b[v]);
+            AKV_UNROLLED(r, kHeight) {
                 Floats factor = splat(a[r * row_step]);
-                AKV_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = multiply_add(factor, line[v], sums[r][v]);
+                AKV_UNROLLED(v, kWidth) sums[r][v] = multiply_add(factor, line[v], sums[r][v]);
             }
         }
-        AKV_UNROLL for (int r = 0; r < kHeight; ++r)
-            AKV_UNROLL for (int v = 0; v < kWidth; ++v) out[r * kWidth + v] = sums[r][v];
+        AKV_UNROLLED(r, kHeight)
+            AKV_UNROLLED(v, kWidth) out[r * kWidth + v] = sums[r][v];
     }
 
     void mask(const Tile& tile, Int block, Int count, Floats* scores) const {
@@ -269,13 +279,13 @@ class ManyColumns {
 
     AKV_INLINE void weigh(Int block, Int count, Floats* scores, Floats* decays) const {
         Floats highest[kWidth], sum[kWidth];
-        AKV_UNROLL for (int v = 0; v < kWidth; ++v) highest[v] = most(block)[v], sum[v] = Floats{};
+        AKV_UNROLLED(v, kWidth) highest[v] = most(block)[v], sum[v] = Floats{};
         for (Int key = 0; key < count; ++key)
-            AKV_UNROLL for (int v = 0; v < kWidth; ++v) highest[v] = maximum(highest[v], scores[key * kWidth + v]);
+            AKV_UNROLLED(v, kWidth) highest[v] = maximum(highest[v], scores[key * kWidth + v]);
         for (Int key = 0; key < count; ++key)
-            AKV_UNROLL for (int v = 0; v < kWidth; ++v)
+            AKV_UNROLLED(v, kWidth)
                 sum[v] += scores[key * kWidth + v] = power_of_two(scores[key * kWidth + v] - highest[v]);
-        AKV_UNROLL for (int v = 0; v < kWidth; ++v) {
+        AKV_UNROLLED(v, kWidth) {
             decays[v] = power_of_two(most(block)[v] - highest[v]);
             most(block)[v] = highest[v];
             total(block)[v] = total(block)[v] * decays[v] + sum[v];

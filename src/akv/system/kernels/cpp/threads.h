@@ -67,6 +67,7 @@ class Threads {
     // Calls body(item) for each item below `items`. One caller at a time, and it takes part.
     template <class Body>
     void for_each(Int items, const Body& body) {
+        if (items == 0) return;
         if (items == 1) return body(0);
         body_ = &body;
         call_ = [](const void* erased, Int item) { (*static_cast<const Body*>(erased))(item); };
