@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config
@@ -69,3 +71,13 @@ def test_missing_weights_are_not_made_up(tmp_path):
 def test_a_cache_larger_than_memory_is_refused(tiny_folder):
     with pytest.raises(ModelError, match="free memory"):
         load_engine(str(tiny_folder), cache_tokens=10**13)
+
+
+def test_the_default_cache_takes_half_of_what_the_weights_leave(tiny_folder, monkeypatch):
+    weights_bytes, token_bytes = (tiny_folder / "model.safetensors").stat().st_size, 2 * 2 * 2 * 16 * 4
+    memory = SimpleNamespace(available=weights_bytes + 1000 * token_bytes)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    assert load_engine(str(tiny_folder), dtype="float32").scheduler.cache.capacity == pytest.approx(500, abs=5)
+    memory.available = weights_bytes // 2
+    with pytest.raises(ModelError, match="no free memory"):
+        load_engine(str(tiny_folder), dtype="float32")

@@ -40,11 +40,12 @@ def load_engine(
     with _explained(f"cannot run {model} exactly"):
         window = window_of(config)
     library = _load_kernels(kernels, _DTYPES[dtype])
+    free_bytes = int(psutil.virtual_memory().available)  # now, since weights that are only mapped would count as free
     with _explained(f"cannot load {model}"):
         loaded = _load_weights(model, _DTYPES[dtype])
     with _explained(f"cannot run {model} exactly"):
         shape, probe = shape_of(loaded, window), Probe(loaded)
-    capacity = _capacity(shape, _DTYPES[dtype], window, cache_tokens)
+    capacity = _capacity(shape, _DTYPES[dtype], free_bytes - loaded.get_memory_footprint(), window, cache_tokens)
     with _explained(f"cannot run {model} exactly"):
         forward = make_forward(loaded, shape, max(capacity, PROBE_TOKENS), library)
         probe.check(forward)
@@ -96,10 +97,10 @@ def _load_weights(model: str, dtype: torch.dtype) -> Any:
     return loaded
 
 
-def _capacity(shape: AttentionShape, dtype: torch.dtype, window: int, cache_tokens: int | None) -> int:
-    fitting = int(psutil.virtual_memory().available) // (
-        2 * shape.layers * shape.kv_heads * shape.head_dim * dtype.itemsize
-    )
+def _capacity(shape: AttentionShape, dtype: torch.dtype, room_bytes: int, window: int, cache_tokens: int | None) -> int:
+    fitting = room_bytes // (2 * shape.layers * shape.kv_heads * shape.head_dim * dtype.itemsize)
+    if fitting < 2 * PROBE_TOKENS:
+        raise ModelError("the model's weights leave no free memory for a cache")
     if cache_tokens and cache_tokens > fitting:
         raise ModelError(f"a cache of {cache_tokens:,} tokens does not fit in free memory, which holds {fitting:,}")
     return cache_tokens or min(16 * window, fitting // 2)
