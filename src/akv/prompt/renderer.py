@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -44,6 +45,8 @@ class Renderer:
     @classmethod
     def load(cls, model: str) -> Self:
         """`model` is a Hugging Face name or a folder. None of its code is run."""
+        if model.startswith((".", "/", "~")) and not Path(model).is_dir():  # the hub would complain of a bad name
+            raise PromptError(f"cannot load a tokenizer from {model}: there is no such folder")
         try:
             tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         except Exception as error:  # the hub, the file system and each parser raise their own kinds
