@@ -32,6 +32,9 @@ def test_without_a_working_compiler_it_says_so_and_runs_on_torch(tiny_folder, mo
     [
         ({"model_type": "mistral", "sliding_window": 64}, "sliding_attention layers"),
         ({"model_type": "gemma2", "sliding_window": 2048}, "softcap"),
+        ({"model_type": "mixtral", "sliding_window": 64, "layer_types": ["full_attention"] * 2}, "sliding_window"),
+        ({"model_type": "doge"}, "attention_mask"),
+        ({"model_type": "diffllama"}, "exactly once in each layer"),
         ({"model_type": "cohere"}, "layer 0 do not turn"),  # it pairs neighbouring elements
         ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "layer 1 do not turn"),
         ({"model_type": "phi3", "partial_rotary_factor": 0.5}, "part of each key"),
@@ -81,3 +84,8 @@ def test_the_default_cache_takes_half_of_what_the_weights_leave(tiny_folder, mon
     memory.available = weights_bytes // 2
     with pytest.raises(ModelError, match="no free memory"):
         load_engine(str(tiny_folder), dtype="float32")
+
+
+def test_yarn_extends_the_window_by_its_factor(tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+    assert load_engine(str(save_tiny_model(tmp_path, rope_parameters=rope))).window == 8192

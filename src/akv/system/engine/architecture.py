@@ -3,6 +3,7 @@
 No architecture is trusted by its name.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ def window_of(config: Any) -> int:
     window: int = config.max_position_embeddings
     if rope.get("rope_type") == "longrope":  # beyond this its frequencies change with the length
         window = rope["original_max_position_embeddings"]
+    elif rope.get("rope_type") == "yarn" and rope.get("factor"):  # users add it to a config and change nothing else
+        window = max(window, int(rope["original_max_position_embeddings"] * rope["factor"]))
     sliding = getattr(config, "sliding_window", None)
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if sliding else "full_attention"])
     kinds -= {"full_attention", "sliding_attention"} if sliding and sliding >= window else {"full_attention"}
@@ -55,7 +58,8 @@ def shape_of(model: Any, window: int) -> AttentionShape:
 
 def _keys_of_lone_token(model: Any, position: int) -> list[torch.Tensor]:
     cache: Any = DynamicCache()
-    model.base_model(torch.tensor([[model.config.vocab_size // 2]]), None, torch.tensor([[position]]), cache)
+    token = model.config.vocab_size // 2
+    model.base_model(input_ids=torch.tensor([[token]]), position_ids=torch.tensor([[position]]), cache=cache)
     return [layer.keys[0, :, 0].float() for layer in cache.layers]
 
 
@@ -69,11 +73,15 @@ class Probe:
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
 
     def check(self, forward: Forward) -> None:
-        """Runs the tokens as a prefill and then as single rows, since the kernels treat the two differently."""
-        rows = np.arange(PROBE_TOKENS)
+        """Runs the tokens as a prefill and then one by one, so that both kernels run and the cache is read back."""
         stops = range(PROBE_TOKENS - 3, PROBE_TOKENS + 1)
-        segments = np.array([(count, 1) for count in np.diff(stops, prepend=0)])
-        logits = forward(self._tokens, rows, Layout(rows, segments, np.array([(0, stop, 0) for stop in stops])), rows)
+        steps = []
+        for start, stop in pairwise([0, *stops]):
+            indices = np.arange(start, stop)
+            layout = Layout(indices, np.array([(len(indices), 1)]), np.array([(0, stop, 0)]))
+            steps.append(forward(self._tokens[indices], indices, layout, indices - start))
+        logits = np.concatenate(steps)
+        # Medians, since in bfloat16 Transformers' own logits can be far off at a position or two, the first above all.
         errors = (logits - self._logits).std(axis=1) / self._logits.std(axis=1)
         if not all(np.median(part) <= self._tolerance for part in np.split(errors, [stops[0]])):
             raise ModelError(f"AKV's logits differ from Transformers' own by up to {errors.max():.1%} of their spread")

@@ -5,28 +5,38 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
+from akv.system.engine.architecture import window_of
 from akv.system.engine.request import ModelError
 from akv.system.engine.sampling import Logits
 from akv.system.kernels import Attend, Ints, Layout, Library, NativeAttention, NativeLinear, TorchAttention
 
-_WITHOUT_EFFECT = {"position_ids", "use_cache", "output_attentions", "output_router_logits", "sliding_window"}
+_WITHOUT_EFFECT = {"position_ids", "use_cache", "output_attentions", "output_router_logits"}
 
 
 class Modules:
     def __init__(self, model: Any, attention: TorchAttention | NativeAttention) -> None:
         AttentionInterface.register("akv", _attention)
         model.set_attn_implementation("akv")
-        self._model, self._attention = model, attention
+        self._model, self._attention, self._window = model, attention, window_of(model.config)
 
     @torch.inference_mode()
     def __call__(self, tokens: Ints, positions: Ints, layout: Layout, wanted_rows: Ints) -> Logits:
+        attend, layers = self._attention.bind(layout), []
+
+        def attend_and_count(layer: int, *arguments: Any) -> torch.Tensor:
+            layers.append(layer)
+            return attend(layer, *arguments)
+
         output = self._model(
             input_ids=torch.from_numpy(tokens)[None],
             position_ids=torch.from_numpy(positions)[None],
             logits_to_keep=torch.from_numpy(wanted_rows),
             use_cache=False,
-            akv_attend=self._attention.bind(layout),
+            akv_attend=attend_and_count,
+            akv_window=self._window,
         )
+        if layers != list(range(self._attention.shape.layers)):  # or entries would be overwritten, or never written
+            raise ModelError("it does not attend exactly once in each layer")
         logits: Logits = output.logits[0].float().numpy()
         return logits
 
@@ -42,14 +52,18 @@ def _attention(
     query: torch.Tensor,  # [1, heads, rows, head_dim]
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,
     *,
     akv_attend: Attend,
+    akv_window: int,
+    sliding_window: int | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     **options: object,
 ) -> tuple[torch.Tensor, None]:
-    # A sliding window that would matter has been refused already, from the config.
+    options["attention_mask"] = attention_mask  # Transformers makes none for us, so it would be the model's own
+    if sliding_window and sliding_window < akv_window:
+        options["sliding_window"] = sliding_window
     if unknown := [name for name, option in options.items() if option is not None and name not in _WITHOUT_EFFECT]:
         raise ModelError(f"its attention takes '{unknown[0]}', which AKV does not implement")
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
