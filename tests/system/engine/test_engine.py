@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -121,3 +122,12 @@ def test_a_seeded_reply_is_the_same_alone_and_among_others(engine):
     alone = reply(-3)
     start(engine, [7, 8], temperature=1, max_tokens=30)
     assert reply(-3) == alone != reply(4)
+
+
+def test_a_request_that_waits_for_room_is_not_planned_again_at_every_step(engine):
+    cache = Mock(wraps=Cache(100))
+    engine = replace(engine, scheduler=Scheduler(cache))
+    cache.capacity = 100
+    start(engine, [5] * 40, max_tokens=50)
+    assert len(finish(engine, start(engine, [6] * 40, max_tokens=2))) == 2
+    assert cache.open.call_count <= 4

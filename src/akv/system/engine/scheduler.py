@@ -28,6 +28,8 @@ class Scheduler:
         self._chunk_tokens = chunk_tokens
         self._output_allowance_tokens = output_allowance_tokens
         self._max_running = max_running
+        # Planning a long history outlasts a step of decoding, so a refused one tries again only if room may have come.
+        self._refused: Sequence | None = None
 
     def next_batch(self) -> list[Work]:
         batch = []
@@ -49,23 +51,28 @@ class Scheduler:
     def commit(self, batch: list[Work], logits: Logits) -> list[Outcome]:
         """`logits` has a row for each piece of work that samples."""
         for work in batch:
-            self.cache.settle(self.running[work.sequence])
+            lease = self.running[work.sequence]
+            if lease.in_prefill:
+                self._refused = None
+            self.cache.settle(lease)
         sampling = [work.sequence for work in batch if work.samples]
         return [(sequence, self._sample(sequence, row)) for sequence, row in zip(sampling, logits, strict=True)]
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. What it has computed stays in the cache."""
+        self._refused = None
         if sequence in self.running:
             self.cache.close(self.running.pop(sequence))
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def _admit(self, queue: deque[Sequence]) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
+        if not self.waiting or self.waiting[0] is self._refused or len(self.running) >= self._max_running:
             return False
         first = self.waiting[0]
         lease = self.cache.open(first.history, first.salt, min(first.tokens_left, self._output_allowance_tokens))
         if lease is None:
+            self._refused = first
             return False
         self.running[self.waiting.popleft()] = lease
         queue.append(first)
