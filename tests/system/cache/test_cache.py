@@ -97,7 +97,7 @@ def test_a_request_lets_go_of_resident_entries_that_would_crowd_out_its_restorat
     oldest_active = cache.open(History(tokens, operations), "", 0)
     slot = oldest_active.slots[60:61].copy()
     cache.close(oldest_active)
-    cache._release_hold(oldest_active.end)
+    cache._release_hold(*cache._holds)
     cache._tree.forget(slot)
     cache._pool.free(slot)
     assert serve(cache, tokens, operations) == Usage(0, 0, 0, 81, 81, 21)
@@ -140,3 +140,12 @@ def test_a_branch_does_not_keep_the_evicted_tail_that_it_splits_off():
     serve(cache, [1, 2, 3, 4, 5, 6])
     serve(cache, [9, 9, 9, 9])
     assert serve(cache, [1, 2, 3, 4, 7]).cached_tokens == 4
+
+
+def test_a_prompt_whose_opening_of_the_reply_is_respelled_still_gives_up_its_hold():
+    cache = Cache(120)
+    serve(cache, *rolling(1000, turns=5))
+    for turns in range(1, 30):
+        tokens, operations = rolling(0, turns)
+        serve(cache, [*tokens, 9001, 9002], operations)
+    assert serve(cache, *rolling(1000, turns=6)).computed_tokens == 10

@@ -12,6 +12,10 @@ from akv.system.cache.pool import PAGE_SLOTS, Pool
 from akv.system.cache.runs import Ints, slots_of, to_extents
 from akv.system.cache.tree import ABSENT, Node, Tree, ancestry, is_useful, prune
 
+# The next request may spell this many of a prompt's last tokens differently and still replace its hold: some templates
+# open a reply in one way and show it in the history in another.
+_LOOSE_END_TOKENS = 16
+
 
 class Cache:
     def __init__(self, capacity: int) -> None:
@@ -19,7 +23,7 @@ class Cache:
         self._pool = Pool(capacity)
         self._tree = Tree(capacity)
         self._leases: list[Lease] = []
-        self._holds: dict[Node, Ints] = {}  # the end of a finished prompt -> its final active set; oldest first
+        self._holds: dict[Node, Ints] = {}  # near the end of a prompt -> its final active set; oldest first
         # Evicting a few pages at a time leaves room for long extents, where single slots would not.
         self._eviction_slots = min(8 * PAGE_SLOTS, capacity // 16)
 
@@ -83,15 +87,20 @@ class Cache:
         reply_slots = self._share(reply_end, len(lease.slots) + np.arange(len(reply)), lease.reply_slots)
         active = np.append(lease.slots[lease.slots != ABSENT], reply_slots)
 
-        if lease.end in self._holds:
-            self._release_hold(lease.end)
-        self._holds[lease.end] = to_extents(active, np.zeros_like(active))  # it inherits the lease's lock
+        history = lease.plan.history
+        anchor = self._tree.ancestor_at(lease.end, max(history.segment_starts[-1], len(history) - _LOOSE_END_TOKENS, 1))
+        anchor.locks += 1
+        if anchor in self._holds:
+            self._release_hold(anchor)
+        self._holds[anchor] = to_extents(active, np.zeros_like(active))
         self._pool.holds[active] += 1
         self._pool.unpin(active)
         self._pool.unclaim(lease.claimed)
         self._leases.remove(lease)
+        lease.end.locks -= 1
+        prune(lease.end)
         if len(active) == 0:
-            self._release_hold(lease.end)
+            self._release_hold(anchor)
 
     def _unreserved_slots(self) -> int:
         return self.capacity - self._pool.claimed_slots - sum(lease.charged_slots for lease in self._leases)
@@ -114,10 +123,10 @@ class Cache:
             else:
                 self._release_hold(next(iter(self._holds)))
 
-    def _release_hold(self, end: Node) -> None:
-        self._pool.holds[slots_of(self._holds.pop(end))] -= 1
-        end.locks -= 1
-        prune(end)
+    def _release_hold(self, anchor: Node) -> None:
+        self._pool.holds[slots_of(self._holds.pop(anchor))] -= 1
+        anchor.locks -= 1
+        prune(anchor)
 
     def check(self) -> None:
         """Counts everything again from the tree, the leases and the holds, and asserts that the books agree."""

@@ -60,6 +60,15 @@ class Tree:
             tokens = tokens[common:]
         return node
 
+    def ancestor_at(self, end: Node, index: int) -> Node:
+        """The deepest node on the path to `end`, which must be locked, that ends at `index`. Splits one if need be."""
+        for node in ancestry(end):
+            if node.first_index + len(node.tokens) == index:
+                return node
+            if node.first_index < index:
+                return self._split(node, index - node.first_index)
+        raise ValueError(f"the path has no index {index}")
+
     def _split(self, lower: Node, length: int) -> Node:
         upper = _new_node(lower.parent, lower.key, lower.tokens[:length])
         upper.slots[:] = lower.slots[:length]
