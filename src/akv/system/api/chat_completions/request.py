@@ -83,7 +83,7 @@ class CompletionRequest(CacheFields):
             temperature=self.temperature if self.top_p else 0.0,  # the smallest nucleus is the likeliest token
             top_p=self.top_p or 1.0,
             top_k=max(self.top_k, 0),
-            seed=None if self.seed is None else self.seed % 2**64,
+            seed=self.seed,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             ignore_eos=self.ignore_eos,
             top_logprobs=self.top_logprobs if self.logprobs else None,
