@@ -6,7 +6,7 @@ from typing import Any
 
 from akv.agent._json import JsonDict
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Units = tuple[tuple[int, ...], ...]
 
@@ -19,8 +19,8 @@ def message_units(messages: Sequence[JsonDict]) -> Units:
         if not isinstance(message, Mapping):
             raise ValueError(f"message {message_id} is a {type(message).__name__}, not a dict")
         role = message.get("role")
-        if role not in _ROLES:
-            raise ValueError(f"message {message_id} has the role {role!r}; the roles are {', '.join(_ROLES)}")
+        if role not in ROLES:
+            raise ValueError(f"message {message_id} has the role {role!r}; the roles are {', '.join(ROLES)}")
         if role == "tool":
             call_id = message.get("tool_call_id")
             if not isinstance(call_id, str) or call_id not in unanswered:

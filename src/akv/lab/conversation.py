@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from akv.agent import CacheOperationHistory, GeneratedMessage, JsonDict
+from akv.agent._history import dropped_ids
 from akv.lab.errors import LabError
 from akv.lab.policies import Policy, trim_text
 from akv.lab.server import Server
@@ -66,8 +67,7 @@ class Conversation:
         }
         payload, self._history = self.policy.decisions.process(plain, cache_operation_history=self._history)
         if self.policy.edits_text:
-            dropped = {message_id for op in self._history.operations for message_id in op.drop_message_ids}
-            payload = plain | {"messages": trim_text(messages, dropped)}
+            payload = plain | {"messages": trim_text(messages, dropped_ids(self._history))}
         result = self.server.send(payload)
         try:
             details = result.usage["prompt_tokens_details"]

@@ -25,7 +25,7 @@ class Replay:
         self.conversation = conversation
         try:
             self.plan = [
-                RecordedReply(message_id, max(1, count_reply(message)))
+                RecordedReply(message_id, count_reply(message))
                 for message_id, message in enumerate(run.messages)
                 if message_id > 0 and message["role"] == "assistant"
             ]

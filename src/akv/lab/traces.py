@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from akv.agent import CachePolicy, JsonDict, ToolCall
+from akv.agent._turns import ROLES
 from akv.lab.errors import LabError
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +79,8 @@ def _conversation(recorded: Any) -> list[JsonDict]:
 def _message(recorded: Any) -> JsonDict:
     if not isinstance(recorded, dict) or "role" not in recorded:
         raise ValueError("has no role")
-    if recorded["role"] not in _ROLES:
-        raise ValueError(f"has the role {recorded['role']!r}; the roles are {', '.join(_ROLES)}")
+    if recorded["role"] not in ROLES:
+        raise ValueError(f"has the role {recorded['role']!r}; the roles are {', '.join(ROLES)}")
     message = {"role": recorded["role"], "content": _text(recorded.get("content"))}
     if message["role"] == "assistant" and (calls := recorded.get("tool_calls")):
         message["tool_calls"] = _calls(calls)
