@@ -14,6 +14,7 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     seed: int | None = None
     max_tokens: int | None = None  # None uses whatever room is left
+    cut_to_fit: bool = False  # a `max_tokens` beyond the room that is left is lowered, not refused
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None reports nothing; 0, the chosen token's log-probability alone
 

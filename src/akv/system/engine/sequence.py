@@ -17,15 +17,16 @@ class Sequence:
         self._usage: Usage | None = None
 
         wanted = request.sampling.max_tokens
+        needed = 1 if request.sampling.cut_to_fit else wanted or 1
         if (peak_positions := int(history.positions.max()) + 1) > window:
             raise TooLongError("window", window, peak_positions, 0)
-        if history.next_position + (wanted or 1) > window:
-            raise TooLongError("window", window, history.next_position, wanted or 1)
+        if history.next_position + needed > window:
+            raise TooLongError("window", window, history.next_position, needed)
         if len(history) > capacity and (peak_slots := Cache.slots_needed(history)) > capacity:
             raise TooLongError("cache", capacity, peak_slots, 0)
-        if history.active_tokens + (wanted or 1) > capacity:
-            raise TooLongError("cache", capacity, history.active_tokens, wanted or 1)
-        self.tokens_left = wanted or min(window - history.next_position, capacity - history.active_tokens)
+        if history.active_tokens + needed > capacity:
+            raise TooLongError("cache", capacity, history.active_tokens, needed)
+        self.tokens_left = min(wanted or window, window - history.next_position, capacity - history.active_tokens)
 
     def next_update(self, logits: Logits, usage: Usage) -> Update:
         token = self._sampler.choose(logits)
