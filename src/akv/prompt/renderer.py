@@ -1,9 +1,11 @@
 """From a history to its tokens."""
 
+import datetime
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +22,13 @@ from akv.prompt.vocabulary import Vocabulary
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
+    _find_opening: Callable[[], str] = field(repr=False, compare=False)
     _find_ends: Callable[[], list[int]] = field(repr=False, compare=False)
+
+    @cached_property
+    def opening(self) -> str:
+        """The text of the generation prompt."""
+        return self._find_opening()
 
     @cached_property
     def message_ends(self) -> list[int]:
@@ -34,16 +42,17 @@ class Prompt:
 class Renderer:
     """A model's tokenizer and chat template. Safe to share between threads."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast):
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, date: datetime.date | None = None):
         templates = tokenizer.chat_template
         sources = list(templates.values()) if isinstance(templates, dict) else [templates]
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
+        self._date = date or datetime.date.today()
         self._habits = {source: find_habits(tokenizer, source) for source in sources}
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, sources)
         self.stop_tokens: tuple[int, ...] = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
 
     @classmethod
-    def load(cls, model: str) -> Self:
+    def load(cls, model: str, date: datetime.date | None = None) -> Self:
         """`model` is a Hugging Face name or a folder. None of its code is run."""
         if model.startswith((".", "/", "~")) and not Path(model).is_dir():  # the hub would complain of a bad name
             raise PromptError(f"cannot load a tokenizer from {model}: there is no such folder")
@@ -56,7 +65,7 @@ class Renderer:
             raise PromptError(f"{model} has no tokenizer.json, which is needed to tell where each token lies")
         if not tokenizer.chat_template:
             raise PromptError(f"{model} has no chat template; use an instruction-tuned model")
-        return cls(tokenizer)
+        return cls(tokenizer, date)
 
     def render(
         self,
@@ -64,6 +73,7 @@ class Renderer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        stable: bool = False,
     ) -> Prompt:
         """The prompt for the reply that follows `messages`, which are shaped as OpenAI's."""
         template, history = self._prepare(messages, tools, chat_template_kwargs or {})
@@ -76,7 +86,10 @@ class Renderer:
             token_starts = [start for start, _ in encoding.offsets]
             return [bisect_left(token_starts, end) for end in text_ends[inserted:]]
 
-        return Prompt(encoding.ids, find_ends)
+        def find_opening() -> str:
+            return text[len(commonprefix([text, template.write(history, generation_prompt=False)])) :]
+
+        return Prompt(encoding.ids, find_opening, find_ends)
 
     def count_reply(self, message: Mapping[str, Any]) -> int:
         """How many tokens the model would generate for this assistant message, the end of its turn included."""
@@ -97,8 +110,8 @@ class Renderer:
         try:
             history = [self._quote(message) for message in normalise_messages(messages)]
             schemas = self.vocabulary.quote(normalise_tools(tools))
-            source = self._tokenizer.get_chat_template(tools=schemas or None)
-            template = Template(self._tokenizer, source, schemas, self.vocabulary.quote(dict(variables)))
+            source = self.tokenizer.get_chat_template(tools=schemas or None)
+            template = Template(self.tokenizer, source, schemas, self.vocabulary.quote(dict(variables)))
             return template, spell_out_tool_use(history, schemas, self._habits[source])
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", "messages") from None
