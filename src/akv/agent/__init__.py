@@ -5,6 +5,7 @@ from akv.agent._history import CacheAction, CacheOperation, CacheOperationHistor
 from akv.agent._json import JsonDict
 from akv.agent._policy import CachePolicy, DropTrigger, MessageSelector, RepositionRule
 from akv.agent._replies import GeneratedMessage, GenerationResult, ToolCall
+from akv.agent.language import Policy, PolicyError, load_policy, parse_policy
 
 __all__ = [
     "CacheAction",
@@ -16,7 +17,11 @@ __all__ = [
     "GenerationResult",
     "JsonDict",
     "MessageSelector",
+    "Policy",
     "PolicyContext",
+    "PolicyError",
     "RepositionRule",
     "ToolCall",
+    "load_policy",
+    "parse_policy",
 ]

@@ -1,0 +1,92 @@
+"""A policy that was read from a string or a file, and the ways to apply it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from akv.agent._context import ChatMessageTokenLayout, ChatTokenCounter, PolicyContext, PolicyRequest
+from akv.agent._history import CacheOperation, CacheOperationHistory
+from akv.agent._json import JsonDict
+from akv.agent._policy import CachePolicy, _wire_fields
+from akv.agent.language._settings import Settings
+from akv.agent.language._strings import write_string
+from akv.agent.language._walk import check_needs, walk
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Policy:
+    """Made by `parse_policy` or `load_policy`. It keeps no state, and `str` gives its short string."""
+
+    _settings: Settings
+    _counter: ChatTokenCounter | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    def __str__(self) -> str:
+        return write_string(self._settings)
+
+    def __repr__(self) -> str:
+        return f"<Policy {self}>"
+
+    def process(
+        self,
+        payload: Mapping[str, Any],
+        *,
+        cache_operation_history: CacheOperationHistory | None = None,
+        api_style: str | None = None,
+    ) -> tuple[JsonDict, CacheOperationHistory]:
+        """As `CachePolicy.process`, but it may record a decision at any boundary that is new since the history."""
+        check_usable_on_client(self)
+        past = cache_operation_history or CacheOperationHistory()
+        request, history = CachePolicy().process(payload, cache_operation_history=past, api_style=api_style)
+        if history.message_count == past.message_count:
+            return request, history
+        operations = walk(self._settings, request["messages"], past, _layout(self, request, api_style))
+        for key in _wire_fields(past.operations):  # to be written again, in their order
+            del request[key]
+        return request | _wire_fields(operations), replace(history, operations=operations)
+
+
+def schedule(
+    policy: Policy,
+    messages: Sequence[Mapping[str, Any]],
+    *,
+    layout: Callable[[], ChatMessageTokenLayout] | None = None,
+    window: int | None = None,
+    room_for_replies: bool = False,
+) -> tuple[CacheOperation, ...]:
+    """What `process`, called before each assistant message and at the end, would have recorded.
+
+    `layout` is called only by a policy that counts tokens. `auto` takes the smaller of `window` and its own. With
+    `room_for_replies`, it also revises the decision before an assistant message that would otherwise pass the window.
+    """
+    return walk(policy._settings, messages, CacheOperationHistory(), layout, window, room_for_replies)
+
+
+def scheduled_fields(policy: Policy, payload: Mapping[str, Any], window: int | None = None) -> JsonDict:
+    """The `drop_message` and `reposition` of a chat request, counted with the policy's own counter."""
+    return _wire_fields(schedule(policy, payload["messages"], layout=_layout(policy, payload, None), window=window))
+
+
+def check_usable_on_client(policy: Policy) -> None:
+    check_needs(policy._settings, has_counter=policy._counter is not None)
+
+
+def _layout(
+    policy: Policy, payload: Mapping[str, Any], api_style: str | None
+) -> Callable[[], ChatMessageTokenLayout] | None:
+    if policy._counter is None:
+        return None
+    template_arguments = payload.get("chat_template_kwargs")
+    request = PolicyRequest(
+        messages=payload["messages"],
+        tools=payload.get("tools") or (),
+        enable_thinking=template_arguments.get("enable_thinking") if isinstance(template_arguments, Mapping) else None,
+        reasoning_effort=payload.get("reasoning_effort"),
+        api_style=api_style,
+        chat_template_kwargs=template_arguments,
+    )
+    return partial(PolicyContext(request).layout, policy._counter)
