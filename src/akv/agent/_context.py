@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import Protocol
 
 from akv.agent._history import CacheOperationHistory, dropped_ids
@@ -86,11 +85,16 @@ class PolicyContext:
             api_style=request.api_style,
             **extra,
         )
+        for counted in layout.message_ends, layout.message_token_counts or layout.message_ends:
+            if len(counted) != len(request.messages):
+                raise ValueError(f"the counter laid out {len(counted)} messages of {len(request.messages)}")
         self._layouts.append((counter, layout))
         return layout
 
     def tokens(self, counter: ChatTokenCounter, ids: Iterable[int]) -> int:
         """The tokens that the given messages own."""
         layout = self.layout(counter)
-        counts = layout.message_token_counts or [end - start for start, end in pairwise((0, *layout.message_ends))]
-        return sum(counts[message_id] for message_id in ids)
+        if counts := layout.message_token_counts:
+            return sum(counts[message_id] for message_id in ids)
+        ends = layout.message_ends
+        return sum(ends[message_id] - (ends[message_id - 1] if message_id else 0) for message_id in ids)
