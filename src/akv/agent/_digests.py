@@ -21,6 +21,8 @@ def history_digest(encoded_messages: Sequence[bytes], turn_ends: Sequence[int]) 
     """
     boundaries = [end for end in turn_ends if end < len(encoded_messages)]
     digest = hashlib.sha256(b'{"boundaries":%b,"messages":[' % canonical_json(boundaries))
-    digest.update(b",".join(encoded_messages))
+    for message_id, encoded in enumerate(encoded_messages):  # joining them would copy the whole history
+        digest.update(b"," if message_id else b"")
+        digest.update(encoded)
     digest.update(b"]}")
     return digest.hexdigest()

@@ -1,11 +1,13 @@
-"""The two spellings of JSON that are part of the contract: one for the wire, one for digests."""
+"""JSON values: copying them, and the two spellings that are part of the contract, for the wire and for digests."""
 
 import json
+from copy import deepcopy
 from typing import Any
 
 JsonDict = dict[str, Any]
 
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 def wire_json(value: object) -> bytes:
@@ -14,6 +16,15 @@ def wire_json(value: object) -> bytes:
 
 def canonical_json(value: object) -> bytes:
     return _utf8(_CANONICAL.encode(value))
+
+
+def copy_json(value: Any) -> Any:
+    """`deepcopy`, without its bookkeeping for each string, which on a long history costs as much as serialising it."""
+    if type(value) is dict:
+        return {key: item if type(item) in _IMMUTABLE else copy_json(item) for key, item in value.items()}
+    if type(value) is list:
+        return [item if type(item) in _IMMUTABLE else copy_json(item) for item in value]
+    return deepcopy(value)
 
 
 def _utf8(text: str) -> bytes:

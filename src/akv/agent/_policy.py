@@ -1,14 +1,13 @@
 """`CachePolicy`: takes a chat request, and returns it with the conversation's operations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from akv.agent._context import PolicyContext, PolicyRequest
 from akv.agent._digests import context_digest, history_digest
 from akv.agent._history import CacheAction, CacheOperation, CacheOperationHistory, dropped_ids
-from akv.agent._json import JsonDict, canonical_json
+from akv.agent._json import JsonDict, canonical_json, copy_json
 from akv.agent._turns import Units, message_units, turn_ends
 
 DropTrigger = Callable[[PolicyContext], bool]
@@ -71,7 +70,8 @@ class CachePolicy:
             action = actions or policy._decide(PolicyContext(_request_of(payload, api_style, units, ends), history))
             operations = _record(history, action, len(messages) - 1)
             history = CacheOperationHistory(operations, len(messages), history_digest(encoded, ends), settings_digest)
-        return deepcopy(dict(payload)) | _wire_fields(history.operations), history
+        sent: JsonDict = copy_json(dict(payload))
+        return sent | _wire_fields(history.operations), history
 
     def _decide(self, context: PolicyContext) -> CacheAction:
         fired = self.trigger is not None and self.trigger(context)
@@ -125,7 +125,7 @@ def _request_of(
     payload: Mapping[str, Any], api_style: str | None, units: Units, ends: tuple[int, ...]
 ) -> PolicyRequest:
     # The parts are the caller's code: a copy keeps them from changing what is sent.
-    payload = deepcopy(dict(payload))
+    payload = copy_json(dict(payload))
     template_arguments = payload.get("chat_template_kwargs")
     return PolicyRequest(
         messages=tuple(payload["messages"]),
