@@ -58,8 +58,8 @@ def test_salts_share_nothing():
 def test_only_a_new_reposition_counts_and_only_for_tokens_that_it_moves():
     cache = Cache(64)
     serve(cache, *spell("A B C D"))
-    assert serve(cache, *spell("A B C D, drop B, reposition, E")) == Usage(1, 2, 1, 1, 5, 4)
-    assert serve(cache, *spell("A B C D, drop B, reposition, E F")) == Usage(4, 0, 1, 1, 6, 5)
+    assert serve(cache, *spell("A B C D, drop B, reposition, E")) == Usage(1, 2, 1, 1, 5, 4, 3)
+    assert serve(cache, *spell("A B C D, drop B, reposition, E F")) == Usage(4, 0, 1, 1, 6, 5, 4)
 
 
 def test_a_reposition_changes_shifts_and_no_slot():
@@ -149,3 +149,11 @@ def test_a_prompt_whose_opening_of_the_reply_is_respelled_still_gives_up_its_hol
         tokens, operations = rolling(0, turns)
         serve(cache, [*tokens, 9001, 9002], operations)
     assert serve(cache, *rolling(1000, turns=6)).computed_tokens == 10
+
+
+def test_without_drop_awareness_one_conversations_dropped_entries_push_another_out():
+    cache = Cache(80, drop_aware=False)
+    serve(cache, *rolling(1000, turns=5))
+    for turns in range(1, 30):
+        serve(cache, *rolling(0, turns))
+    assert serve(cache, *rolling(1000, turns=6)).computed_tokens == 61

@@ -18,8 +18,10 @@ _LOOSE_END_TOKENS = 16
 
 
 class Cache:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, drop_aware: bool = True) -> None:
+        """Without `drop_aware`, a hold covers a history's dropped entries too, as an ordinary prefix cache would."""
         self.capacity = capacity
+        self._drop_aware = drop_aware
         self._pool = Pool(capacity)
         self._tree = Tree(capacity)
         self._leases: list[Lease] = []
@@ -92,14 +94,16 @@ class Cache:
         anchor.locks += 1
         if anchor in self._holds:
             self._release_hold(anchor)
-        self._holds[anchor] = to_extents(active, np.zeros_like(active))
-        self._pool.holds[active] += 1
+        held = active if self._drop_aware else np.concatenate([node.slots for node in ancestry(reply_end)])
+        held = held[held != ABSENT]
+        self._holds[anchor] = to_extents(held, np.zeros_like(held))
+        self._pool.holds[held] += 1
         self._pool.unpin(active)
         self._pool.unclaim(lease.claimed)
         self._leases.remove(lease)
         lease.end.locks -= 1
         prune(lease.end)
-        if len(active) == 0:
+        if len(held) == 0:
             self._release_hold(anchor)
 
     def _unreserved_slots(self) -> int:

@@ -16,6 +16,7 @@ class Usage:
     computed_tokens: int
     history_tokens: int
     active_tokens: int
+    reused_active_tokens: int = 0  # active, and not computed for this request
 
 
 class Plan:
@@ -61,6 +62,7 @@ class Plan:
             computed_tokens=len(self.compute),
             history_tokens=len(self.history),
             active_tokens=self.history.active_tokens,
+            reused_active_tokens=int((self.history.dropped_at[self.read] == NEVER).sum()),
         )
 
 
