@@ -1,4 +1,4 @@
-"""The `akv` command. Each subcommand is a module with `SUMMARY`, `EXTRA`, `add_arguments` and `run`."""
+"""The `akv` command. Each subcommand is a module with `SUMMARY`, `EXTRA` (or None), `add_arguments` and `run`."""
 
 import argparse
 import importlib
@@ -12,7 +12,7 @@ from akv.cli.errors import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = ("serve", "demo", "replay")
+_COMMANDS = ("serve", "demo", "replay", "check")
 _MODULES_OF_EXTRA = {
     "system": ("fastapi", "jinja2", "llguidance", "platformdirs", "psutil", "rich", "torch", "transformers", "uvicorn"),
     "lab": ("jinja2", "rich", "transformers"),
@@ -31,13 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Otherwise Transformers announces the absence of torch to commands that only need a tokenizer.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
-        _require(command.EXTRA)
+        if command.EXTRA:
+            _require(command.EXTRA)
         status: int = command.run(arguments)
+        sys.stdout.flush()
     except CommandError as error:
         print(f"akv {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`; Python would flush again on exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return status
 
 

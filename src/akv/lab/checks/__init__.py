@@ -1,0 +1,3 @@
+"""The checks behind `akv check`. Importing this package needs the standard library only."""
+
+__all__: list[str] = []
