@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 
@@ -37,6 +38,13 @@ def test_the_result_shares_nothing_with_the_argument():
     sent["messages"][1]["tool_calls"][0]["id"] = "changed"
     sent["tools"][0].clear()
     assert request == before
+
+
+def test_containers_other_than_dicts_and_lists_are_copied_too():
+    request = {"messages": (OrderedDict(USER),)}
+    sent, _ = ROLLING.process(request)
+    sent["messages"][0].clear()
+    assert request["messages"] == (USER,)
 
 
 def test_a_part_cannot_change_the_messages():
@@ -256,7 +264,7 @@ def test_the_work_grows_in_proportion_to_the_history():
 def test_the_client_imports_the_standard_library_only():
     program = (
         "import sys; before = set(sys.modules)\n"
-        "import akv.agent.types, akv.agent.policies, akv.agent.backends\n"
+        "import akv.agent.types, akv.agent.policies.utils.tokenization, akv.agent.backends\n"
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["akv"]

@@ -97,7 +97,7 @@ class DropContextTool:
 
 @dataclass(frozen=True, slots=True)
 class DropWithNoteTool(DropContextTool):
-    """Also asks for a verdict and a note. They stay visible, since they are in the call and only results are dropped."""
+    """Also asks for a verdict and a note. They stay visible: they are in the call, and only results are dropped."""
 
     name: str = "drop_with_note"
 
