@@ -1,7 +1,7 @@
-"""The policy language. Users get it from `akv.agent`; `schedule` is for this project's server and lab."""
+"""The policy language. Users get it from `akv.agent`; the rest is for this project's server and lab."""
 
 from akv.agent.language._loading import load_policy, parse_policy
-from akv.agent.language._policy import Policy, schedule
+from akv.agent.language._policy import Policy, completed, schedule
 from akv.agent.language._settings import PolicyError
 
-__all__ = ["Policy", "PolicyError", "load_policy", "parse_policy", "schedule"]
+__all__ = ["Policy", "PolicyError", "completed", "load_policy", "parse_policy", "schedule"]

@@ -63,13 +63,7 @@ def _split_file(path: Path) -> tuple[str, dict[str, object]]:
 
 def _policy(name: str, options: dict[str, object], counter: ChatTokenCounter | None, folder: Path | None) -> Policy:
     tokenizer = options.pop("tokenizer", None)
-    for option in options:
-        if (
-            option not in OPTIONS[name]
-            and hint(option, [*OPTIONS[name], "tokenizer"]) == hint(option, ["tokenizer"]) != "."
-        ):
-            raise PolicyError(f"{name} has no option {shown(option)}: did you mean tokenizer?")
-    settings = read_settings(name, options)
+    settings = read_settings(name, options, also_known=["tokenizer"])
     if tokenizer is not None and (not isinstance(tokenizer, str) or not tokenizer):
         raise PolicyError(f"tokenizer must be a Hugging Face name or a folder, not {shown(tokenizer)}")
     if tokenizer is not None and counter is None and settings.counts_tokens:
@@ -83,4 +77,7 @@ def _load_counter(tokenizer: str, folder: Path | None) -> ChatTokenCounter:
     tokenizer = os.path.expanduser(tokenizer)
     if folder is not None and os.path.isdir(folder / tokenizer):
         tokenizer = str(folder.absolute() / tokenizer)
-    return ModelTokenCounter(tokenizer)
+    try:
+        return ModelTokenCounter(tokenizer)
+    except (ModuleNotFoundError, ValueError) as error:
+        raise PolicyError(str(error)) from error

@@ -9,7 +9,7 @@ from akv.agent._context import ChatMessageTokenLayout, ChatTokenCounter, PolicyC
 from akv.agent._history import CacheOperation, CacheOperationHistory
 from akv.agent._json import JsonDict
 from akv.agent._policy import CachePolicy, _wire_fields
-from akv.agent.language._settings import Settings
+from akv.agent.language._settings import Settings, reserve_in
 from akv.agent.language._strings import write_string
 from akv.agent.language._walk import check_needs, walk
 
@@ -66,9 +66,18 @@ def schedule(
     return walk(policy._settings, messages, CacheOperationHistory(), layout, window, room_for_replies)
 
 
-def scheduled_fields(policy: Policy, payload: Mapping[str, Any], window: int | None = None) -> JsonDict:
+def scheduled_fields(policy: Policy, payload: Mapping[str, Any]) -> JsonDict:
     """The `drop_message` and `reposition` of a chat request, counted with the policy's own counter."""
-    return _wire_fields(schedule(policy, payload["messages"], layout=_layout(policy, payload, None), window=window))
+    return _wire_fields(schedule(policy, payload["messages"], layout=_layout(policy, payload, None)))
+
+
+def completed(policy: Policy, load_counter: Callable[[], ChatTokenCounter], window: int) -> Policy:
+    """The policy with what a server would supply: a counter if it lacks one, and the smaller of the two windows."""
+    settings, counter = policy._settings, policy._counter
+    if settings.name == "auto":
+        window = min(window, settings.window or window)
+        settings = replace(settings, window=window, reserve=reserve_in(settings, window))
+    return Policy(settings, load_counter() if counter is None and settings.counts_tokens else counter)
 
 
 def check_usable_on_client(policy: Policy) -> None:

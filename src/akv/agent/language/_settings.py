@@ -54,12 +54,12 @@ def check_name(name: object) -> str:
     return name
 
 
-def read_settings(name: str, options: Mapping[str, object]) -> Settings:
-    """`options` holds text from a short string, or TOML's own values."""
-    known = OPTIONS[name]
+def read_settings(name: str, options: Mapping[str, object], also_known: Collection[str] = ()) -> Settings:
+    """`options` holds text from a short string, or TOML's own values. `also_known` is what the caller took out."""
+    known = (*OPTIONS[name], *also_known)
     values: dict[str, Any] = {}
     for option, value in options.items():
-        if not known:
+        if not OPTIONS[name]:
             raise PolicyError(f"{name} takes no options")
         if option not in known:
             nearest = hint(option, known)
@@ -83,21 +83,22 @@ def reserve_in(settings: Settings, window: int) -> int:
 
 def hint(word: object, known: Collection[str]) -> str:
     """The end of a sentence that refuses `word`."""
-    nearest = difflib.get_close_matches(str(word)[:40].lower(), known, n=1)
+    nearest = difflib.get_close_matches(word[:40].lower(), known, n=1) if isinstance(word, str) else None
     return f": did you mean {nearest[0]}?" if nearest else "."
 
 
 def shown(value: object) -> str:
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # TOML can spell integers that Python refuses to print
+        return "a huge number"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _count(option: str, value: object) -> int:
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}|[0-9]{1,3}(_[0-9]{3}){1,2}", value):
         value = int(value)
-    if type(value) is int and abs(value) >= 10**9:  # an integer of any size may be written, but not printed
-        raise PolicyError(f"{option} must be a whole number from 1 to 999999999")
-    if type(value) is not int or value < 1:
+    if type(value) is not int or not 0 < value < 10**9:
         raise PolicyError(f"{option} must be a whole number from 1 to 999999999, not {shown(value)}")
     return value
 

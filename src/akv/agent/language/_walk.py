@@ -38,7 +38,7 @@ def walk(
     check_needs(settings, has_counter=layout is not None, window=window)
     if settings.name == "full" or not messages:
         return past.operations
-    ledger = _ledger(layout(), len(messages)) if layout and settings.counts_tokens else Ledger([0] * len(messages), 0)
+    ledger = _ledger(layout()) if layout and settings.counts_tokens else Ledger([0] * len(messages), 0)
     rule = _rule(settings, ledger, window)
     recorded = {operation.message_id: operation for operation in past.operations}
     for entry in read_entries(messages, settings):
@@ -63,10 +63,8 @@ def walk(
     return tuple(ledger.operations)
 
 
-def _ledger(layout: ChatMessageTokenLayout, message_count: int) -> Ledger:
+def _ledger(layout: ChatMessageTokenLayout) -> Ledger:
     counts = layout.message_token_counts or [end - start for start, end in pairwise((0, *layout.message_ends))]
-    if len(counts) != message_count:
-        raise PolicyError(f"the token counter gave a layout of {len(counts)} messages for {message_count}")
     return Ledger(counts, layout.generation_tokens)
 
 
