@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from akv.system.cache import Operation, Usage
 
@@ -19,12 +22,23 @@ class Sampling:
     top_logprobs: int | None = None  # None reports nothing; 0, the chosen token's log-probability alone
 
 
+class Guide(Protocol):
+    """Narrows each choice of token in one reply. Whatever it raises ends that request alone."""
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Whether each token may come next. Tokens past the end of the array may not."""
+
+    def advance(self, token: int) -> None:
+        """Called once with each token chosen."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     tokens: Sequence[int]
     operations: Sequence[Operation] = ()  # in the order they run
     sampling: Sampling = Sampling()
     salt: str = ""  # requests with different salts share no cache
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True, slots=True)

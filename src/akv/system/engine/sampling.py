@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.system.engine.request import Sampling
+from akv.system.engine.request import Guide, Sampling
 
 Logits = NDArray[np.float32]
 
@@ -11,11 +11,23 @@ _GREEDY_BELOW = 1e-5
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, guide: Guide | None = None) -> None:
         self._sampling = sampling
+        self._guide = guide
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
     def choose(self, logits: Logits) -> int:
+        if self._guide is None:
+            return self._draw(logits)
+        # Drawing among the allowed alone is also what lets `top_k` and `top_p` count only those.
+        allowed = np.flatnonzero(self._guide.allowed()[: len(logits)])
+        if not len(allowed):
+            raise RuntimeError("the request's guide allows none of the model's tokens")
+        token = int(allowed[self._draw(logits[allowed])])
+        self._guide.advance(token)
+        return token
+
+    def _draw(self, logits: Logits) -> int:
         sampling, best = self._sampling, int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise FloatingPointError("the model's output is not finite")

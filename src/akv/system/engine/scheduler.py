@@ -87,7 +87,7 @@ class Scheduler:
         lease = self.running[sequence]
         try:
             update = sequence.next_update(logits, lease.usage)
-        except FloatingPointError as error:
+        except Exception as error:  # logits that are not finite, or anything from the request's guide
             self.remove(sequence)
             return error
         lease.reply.append(update.token)

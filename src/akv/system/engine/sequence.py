@@ -12,7 +12,7 @@ class Sequence:
         self.salt = request.salt
         self.history = history = History(request.tokens, request.operations)
         self._sampling = request.sampling
-        self._sampler = Sampler(request.sampling)
+        self._sampler = Sampler(request.sampling, request.guide)
         self._stop_tokens = frozenset() if request.sampling.ignore_eos else stop_tokens
         self._usage: Usage | None = None
 

@@ -1,0 +1,107 @@
+"""The terms in which a family's replies are described. The parser and the grammar both read these and nothing else."""
+
+from dataclasses import dataclass
+
+# Placeholders in a spelling.
+NAME, INDEX, ARGUMENTS, KEY, VALUE = "{name}", "{index}", "{arguments}", "{key}", "{value}"
+
+
+@dataclass(frozen=True, slots=True)
+class Json:
+    """Arguments as a JSON object."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tagged:
+    """Each argument within tags: a string as it is, so that only the schema tells 1 from "1", and the rest as JSON."""
+
+    spelling: str
+    constants: tuple[str, str, str] = ("true", "false", "null")
+
+    @property
+    def head(self) -> str:
+        return self.spelling.partition(VALUE)[0]
+
+    @property
+    def tail(self) -> str:
+        return self.spelling.partition(VALUE)[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Fenced:
+    """Like JSON, but with no spaces, keys bare and sorted, and strings unescaped between two fences."""
+
+    fence: str
+    constants: tuple[str, str, str] = ("true", "false", "None")
+
+
+@dataclass(frozen=True, slots=True)
+class Channels:
+    """A reply that is a series of messages, each with a header that says what it is."""
+
+    opens: tuple[str, ...]  # any of these begins a header
+    close: str
+    end: str  # of the message
+    recipient: str  # in a header, precedes the name of the tool that is called
+    namespace: str
+    reasoning: str  # in a header, marks the message as reasoning
+    answer: str  # the header of the answer
+    preamble: str  # the header of text that precedes a call
+    restart: str  # what lies between one message's end and the next header, as in the generation prompt
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningFormat:
+    names: tuple[str, ...]  # ours, then those of vLLM and SGLang
+    open: str
+    close: str
+    channels: Channels | None = None
+
+    def state_after(self, opening: str) -> str:
+        """Whether a generation prompt leaves reasoning "open", "closed" or "unbegun"."""
+        opened, closed = opening.rfind(self.open), opening.rfind(self.close)
+        return "open" if opened > closed else "closed" if closed >= 0 and not self.channels else "unbegun"
+
+
+@dataclass(frozen=True, slots=True)
+class CallFormat:
+    """A template writes `before`, then calls in the first of the `spellings` with `between` them, then `after`."""
+
+    names: tuple[str, ...]
+    spellings: tuple[str, ...]
+    arguments: Json | Tagged | Fenced = Json()
+    before: str = ""
+    between: str | None = ""  # None where a turn has room for one call
+    after: str = ""
+    open: str = ""  # the marker from which text is read as calls; if none, a reply that starts with JSON may be one
+    close: str = ""  # the marker up to which it is; if none, the end of the reply
+    wrappers: tuple[str, ...] = ()  # markers outside those two, which say nothing more
+    lead: str = ""  # white space with which the model starts a turn
+    turn_ends: tuple[str, ...] = ()
+    channels: Channels | None = None
+
+    @property
+    def named_in_json(self) -> bool:
+        """Whether the whole call is a JSON object, whose keys a model may write in any order."""
+        return self.spellings[0].startswith('{"')
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    calls: CallFormat | None
+    reasoning: ReasoningFormat | None
+    channels: Channels | None
+
+    @property
+    def markup(self) -> str:
+        """Everything that the family may write around text, to look up control tokens in."""
+        parts: list[str] = []
+        if calls := self.calls:
+            parts += [*calls.spellings, calls.before, calls.between or "", calls.after, *calls.wrappers]
+            parts += [calls.arguments.spelling] if isinstance(calls.arguments, Tagged) else []
+            parts += [calls.arguments.fence] if isinstance(calls.arguments, Fenced) else []
+        if self.reasoning:
+            parts += [self.reasoning.open, self.reasoning.close]
+        if self.channels:
+            parts += [*self.channels.opens, self.channels.close, self.channels.end]
+        return "\0".join(parts)

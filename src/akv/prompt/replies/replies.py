@@ -1,0 +1,127 @@
+"""A model's way of replying: which family it is, and a parser and a guide for each request."""
+
+import difflib
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from akv.prompt.errors import PromptError
+from akv.prompt.renderer import Renderer
+from akv.prompt.replies.arguments import pattern_of
+from akv.prompt.replies.families import CALL_FORMATS, REASONING_FORMATS
+from akv.prompt.replies.formats import ARGUMENTS, NAME, CallFormat, Family, ReasoningFormat
+from akv.prompt.replies.grammar import Constraint, ReplyGrammar
+from akv.prompt.replies.guide import Guide
+from akv.prompt.replies.parser import ReplyParser
+from akv.prompt.replies.schemas import Tool, read_tools
+
+_Format = TypeVar("_Format", CallFormat, ReasoningFormat)
+
+
+class Replies:
+    """One for a model. Safe to share between threads. A parser that is not named is chosen from the chat template."""
+
+    def __init__(self, renderer: Renderer, *, tool_call_parser: str | None = None, reasoning_parser: str | None = None):
+        own_calls = _find_call_format(renderer)
+        calls = _named(tool_call_parser, CALL_FORMATS, own_calls, "tool call parser")
+        reasoning = _named(reasoning_parser, REASONING_FORMATS, _find_reasoning_format(renderer), "reasoning parser")
+        channels = (calls and calls.channels) or (reasoning and reasoning.channels) or None
+        self._family = Family(calls, reasoning, channels)
+        self._renderer = renderer
+        self._guide_tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+        added = renderer.tokenizer.get_added_vocab()
+        markup = self._family.markup
+        self._markers = {text: token for text, token in added.items() if len(text.strip()) > 1 and text in markup}
+        turn_ends = [added[text] for form in (own_calls, calls) if form for text in form.turn_ends if text in added]
+        self.stop_tokens = tuple(token for token in dict.fromkeys(turn_ends) if token not in renderer.stop_tokens)
+        self.description = f"{calls.names[0] if calls else 'no'} tool calls"
+        self.description += f", {reasoning.names[0]} reasoning" if reasoning else ""
+
+    def parser(self, opening: str, tools: Sequence[Mapping[str, Any]], stop: Sequence[str]) -> ReplyParser:
+        """`opening` is the generation prompt's text. With no tools, calls are not looked for."""
+        family, vocabulary = self._family_for(tools), self._renderer.vocabulary
+        markup = family.markup
+        silent = {n: text for text, n in self._markers.items() if n in vocabulary.silent_tokens and text in markup}
+        return ReplyParser(vocabulary, family, silent, opening, read_tools(tools), stop)
+
+    def guide(
+        self, opening: str, tools: Sequence[Mapping[str, Any]], constraint: Constraint, stop_tokens: Collection[int]
+    ) -> Guide | None:
+        """None where nothing needs enforcing. Raises `PromptError` for what cannot be enforced.
+
+        The first guide takes up to a few seconds, to index the vocabulary.
+        """
+        family, by_name = self._family_for(tools), read_tools(tools)
+        _check_choice(constraint, family, by_name)
+        limits_calls = constraint.forces_call or constraint.tool_choice == "none" or not constraint.parallel_calls
+        limits_calls = bool(family.calls) and (limits_calls or any(tool.strict for tool in by_name.values()))
+        if not limits_calls and constraint.json_schema is None:
+            return None
+        tokenizer = self._tokenizer()
+        controls = {text: token for text, token in self._markers.items() if tokenizer.is_special_token(token)}
+        lead = " " if self._renderer.vocabulary.pads_first_word else ""
+        lead = (self._family.calls and self._family.calls.lead) or lead
+        grammars = ReplyGrammar(family, controls, opening, lead, by_name, constraint).alternatives()
+        return Guide(tokenizer, grammars, stop_tokens, "tools" if limits_calls else "response_format")
+
+    def _family_for(self, tools: Sequence[Mapping[str, Any]]) -> Family:
+        return self._family if tools else replace(self._family, calls=None)
+
+    def _tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._guide_tokenizer is None:
+                self._guide_tokenizer = from_tokenizer(self._renderer.tokenizer)
+            return self._guide_tokenizer
+
+
+def _check_choice(constraint: Constraint, family: Family, tools: Mapping[str, Tool]) -> None:
+    if constraint.forces_call and not tools:
+        raise PromptError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if constraint.tool_name is not None and constraint.tool_name not in tools:
+        raise PromptError(f"tool_choice names {constraint.tool_name!r}, which is not among the tools.", "tool_choice")
+    if constraint.forces_call and not family.calls:
+        raise PromptError("tool_choice asks for a call, but this server has no tool call parser.", "tool_choice")
+
+
+def _named(name: str | None, formats: Sequence[_Format], found: _Format | None, what: str) -> _Format | None:
+    if name is None:
+        return found
+    known = {alias: form for form in formats for alias in form.names} | {"auto": found, "none": None}
+    if (key := name.lower().replace("_", "-")) in known:
+        return known[key]
+    [nearest] = difflib.get_close_matches(key, known, n=1, cutoff=0)
+    ours = ", ".join(form.names[0] for form in formats)
+    raise PromptError(f"there is no {what} {name!r}; the nearest is {nearest!r} (choose from {ours}, none)")
+
+
+def _find_call_format(renderer: Renderer) -> CallFormat | None:
+    """The format in which a call comes out when it is rendered, since that is what the model is shown."""
+    name, call_id = "akvprobe", "call00001"
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    tool = {"type": "function", "function": {"name": name, "description": "Looks.", "parameters": parameters}}
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "tool_calls": [{"id": call_id, "function": {"name": name, "arguments": {"key": "a"}}}]},
+        {"role": "tool", "tool_call_id": call_id, "content": "Seen."},
+    ]
+    try:
+        tokens = renderer.render(messages, [tool]).tokens
+    except PromptError:
+        return None
+    text = b"".join(map(renderer.vocabulary.token_bytes, tokens)).decode(errors="replace")
+    for form in CALL_FORMATS:
+        if pattern_of((form.before + form.spellings[0]).partition(ARGUMENTS)[0].replace(NAME, name)).search(text):
+            return form
+    return None
+
+
+def _find_reasoning_format(renderer: Renderer) -> ReasoningFormat | None:
+    """By the template's source: many write no reasoning back, and only take it out of earlier replies."""
+    source = str(renderer.tokenizer.chat_template)
+    return next((f for f in REASONING_FORMATS if f.open in source or (f.close in source and not f.channels)), None)

@@ -1,0 +1,74 @@
+"""What the parser and the grammar need to know of tools and their JSON Schemas."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from akv.prompt.messages import normalise_tools
+
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    schema: Any
+    strict: bool
+    field: str  # where the schema is in the request
+
+
+def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
+    functions = [tool["function"] for tool in normalise_tools(tools)]
+    return {
+        each["name"]: Tool(
+            each["name"],
+            each.get("parameters") or {"properties": {}},
+            bool(each.get("strict")),
+            f"tools[{index}].function.parameters",
+        )
+        for index, each in enumerate(functions)
+    }
+
+
+def resolve(reference: object, root: Any) -> Any:
+    """What a `$ref` points at within `root`, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    for step in reference.split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        holder = {str(index): item for index, item in enumerate(root)} if isinstance(root, list) else root
+        root = holder.get(key) if isinstance(holder, Mapping) else None
+    return root
+
+
+def argument_types(root: Any, key: str) -> set[str]:
+    """The JSON types that a tool's schema names for an argument. The schema may be any nonsense."""
+    types: set[str] = set()
+    for holder in _branches(root, root):
+        properties = holder.get("properties")
+        named = isinstance(properties, Mapping) and key in properties
+        for schema in _branches(holder["properties"][key] if named else holder.get("additionalProperties"), root):
+            types.update(name for name in _listed(schema.get("type")) if isinstance(name, str))
+            types.update(map(type_name, [schema["const"]] if "const" in schema else _listed(schema.get("enum"))))
+    return types
+
+
+def type_name(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def _branches(schema: Any, root: Any) -> list[Mapping[str, Any]]:
+    """A schema and all that it refers to or combines."""
+    found: dict[int, Mapping[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        if isinstance(schema := waiting.pop(), Mapping) and id(schema) not in found:
+            found[id(schema)] = schema
+            waiting.append(resolve(schema.get("$ref"), root))
+            waiting += [branch for keyword in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(keyword))]
+    return list(found.values())
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
