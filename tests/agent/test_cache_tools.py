@@ -1,5 +1,7 @@
 import copy
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -17,6 +19,7 @@ from akv.agent.policies import (
     label_results,
 )
 from tests.agent.histories import history, result
+from tests.agent.recorder import Answer, delta, events
 
 DROP, NOTE, READ = DropContextTool(), DropWithNoteTool(), ReadDroppedTool()
 
@@ -247,3 +250,19 @@ def test_each_tool_is_a_cache_tool_under_its_given_name(kind):
         kind("")
     with pytest.raises(TypeError, match=r"DropContextTool\(\)"):
         ModelTrigger(kind)
+
+
+def test_the_manuals_loop_drops_a_result_and_reads_it_again(recorder):
+    def calling(name, **arguments):
+        return delta(tool_calls=[{"id": "call", "function": {"name": name, "arguments": json.dumps(arguments)}}])
+
+    drop = calling(NOTE.name, message_ids=[2], verdict="irrelevant", note="Only weather.", reposition=True)
+    replies = iter([calling("look"), drop, calling(READ.name, message_id=2), delta("stop", content="Done.")])
+    recorder.answer = lambda request: Answer(events(next(replies)))
+    page = (Path(__file__).parents[2] / "docs" / "cache-tools.md").read_text(encoding="utf-8")
+    given = {"url": recorder.url, "messages": history("u"), "tools": [], "run_your_tool": lambda call: "Sunny."}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], given)
+
+    last = recorder.requests[-1].json
+    assert (last["drop_message"], last["reposition"]) == ({"4": [2]}, [4])
+    assert json.loads(last["messages"][6]["content"].removeprefix("[message 6]\n"))["content"] == "Sunny."
