@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,12 @@ def test_log_probabilities_are_normalised_and_ranked():
     assert np.exp(logprob) == pytest.approx(0.1, abs=1e-5)
     assert [(token, round(np.exp(value), 4)) for token, value in top] == [(1, 0.4), (3, 0.3)]
     assert log_probabilities(LOGITS, token=0, top=0)[1] == ()
+
+
+def test_top_k_counts_only_the_tokens_that_a_guide_allows():
+    seen = []
+    guide = SimpleNamespace(allowed=lambda: np.array([True, False, True, True, True]), advance=seen.append)
+    sampler = Sampler(Sampling(seed=0, top_k=2), guide)
+    chosen = [sampler.choose(LOGITS) for _ in range(2000)]
+    assert np.bincount(chosen) / 2000 == pytest.approx([0, 0, 0.4, 0.6], abs=0.03)
+    assert seen == chosen

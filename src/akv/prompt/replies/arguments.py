@@ -42,19 +42,21 @@ def pattern_of(spelling: str) -> re.Pattern[str]:
 def _read_tagged(text: str, syntax: Tagged, schema: Any) -> dict[str, object] | None:
     head, close = syntax.head.rstrip(), syntax.tail.strip()
     left_padding, right_padding = syntax.head.removeprefix(head), syntax.tail.partition(close)[0]
+    value_end = re.compile(rf"{re.escape(close)}(?=\s*+(?:{re.escape(head.partition(KEY)[0])}|\Z))")
     arguments, offset = {}, 0
     while offset < len(text):
         found = pattern_of(f" {head}").match(text, offset)
-        if not found or (end := text.find(close, found.end())) < 0:
+        if not found or not (end := value_end.search(text, found.end())):
             return None
-        value = text[found.end() : end].removeprefix(left_padding).removesuffix(right_padding)
-        arguments[found[1]] = _typed(value, argument_types(schema, found[1]))
-        offset = end + len(close)
+        value = text[found.end() : end.start()].removeprefix(left_padding).removesuffix(right_padding)
+        arguments[found[1]] = _typed(value, argument_types(schema, found[1]), syntax)
+        offset = end.end()
     return arguments
 
 
-def _typed(text: str, types: set[str]) -> object:
-    value = load_json(_CONSTANTS.get(text.strip(), text))
+def _typed(text: str, types: set[str], syntax: Tagged) -> object:
+    pythonic = "string" not in types or text in syntax.constants
+    value = load_json(_CONSTANTS.get(text.strip(), text) if pythonic else text)
     if value is _NOT_JSON or isinstance(value, str):
         return text
     kind = type_name(value)

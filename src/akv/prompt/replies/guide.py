@@ -6,23 +6,18 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from akv.prompt.errors import PromptError
-
 
 class Guide:
     """Holds a reply to any one of `grammars`. A stop token is allowed where one of them is complete, and only there."""
 
-    def __init__(self, tokenizer: LLTokenizer, grammars: Sequence[str], stop_tokens: Collection[int], field: str):
+    def __init__(self, tokenizer: LLTokenizer, grammars: Sequence[str], stop_tokens: Collection[int]):
         limits = LLParserLimits(verbose_errors=False)
         self._matchers = [LLMatcher(tokenizer, grammar, log_level=0, limits=limits) for grammar in grammars]
         self._size = max([tokenizer.vocab_size, *(token + 1 for token in stop_tokens)])
         self._stop_tokens = list(stop_tokens)
         self._own_stop_tokens = tokenizer.eos_tokens
         self._masks: list[NDArray[np.bool_]] = []  # one for each matcher, until the next token
-        try:
-            self.allowed()
-        except RuntimeError as error:
-            raise PromptError(f"{field} cannot be enforced: {error}", field) from error
+        self.allowed()  # so that a faulty grammar fails now, and not in the engine
 
     def allowed(self) -> NDArray[np.bool_]:
         self._masks = self._masks or [self._mask(matcher) for matcher in self._matchers]

@@ -58,9 +58,14 @@ class Lark:
 
     def text_without(self, *markers: str, pattern: str = "") -> str:
         """A terminal for any text that has none of the markers in it, and is not matched by `pattern`."""
-        banned = [f"{ANY_TEXT} {string(marker)} {ANY_TEXT}" for marker in dict.fromkeys(markers) if marker]
-        banned += [pattern] if pattern else []
-        return self.terminal(" & ".join([ANY_TEXT, *(f"~({each})" for each in banned)]))
+        text = ANY_TEXT
+        if markers := tuple(dict.fromkeys(filter(None, markers))):
+            # A family's markers start with one sign, which none has twice. Looking only behind that sign takes far
+            # fewer lexer states than the plain negation of "any text, a marker, any text".
+            [sign] = {marker[0] for marker in markers}
+            plain, rests = regex(f"[^{re.escape(sign)}]*"), either([string(marker[1:]) for marker in markers])
+            text = f"{plain} ({string(sign)} ({plain} & ~({rests} {ANY_TEXT})))*"
+        return self.terminal(f"({text}) & ~({pattern})" if pattern else text)
 
     def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_SPELLING | {"lenient": lenient}}))

@@ -76,7 +76,7 @@ class ReplyParser:
         rest = self._decoder.finish()
         if cut and self._unread and len(self._unread + rest) > 1:  # part of a marker; one letter may as well be text
             self._unread = rest = ""
-            if self._state not in (self._in_call, self._in_quotes):
+            if not self._call_is_open:
                 self._prose.mark()
         self._final = True
         self._read(rest)
@@ -85,12 +85,16 @@ class ReplyParser:
             opener, *rest = self._block
             self._block, self._heeds_quotes, self._state = [opener], False, self._in_call
             self._read("".join(rest))
-        if self._state in (self._in_call, self._in_quotes):
+        if self._call_is_open:
             self._close_call("", cut=cut)
         if self._state in (self._at_start, self._in_text):
             self._prose.release_space()
         self._prose.mark()
         return self._prose.take()
+
+    @property
+    def _call_is_open(self) -> bool:
+        return self._state in (self._in_call, self._in_quotes, self._after_tag)
 
     def _read(self, text: str) -> None:
         self._unread += text
@@ -101,12 +105,14 @@ class ReplyParser:
         text, marker, self._unread = markers(*texts).split(self._unread, final=self._final)
         return text, marker
 
+    def _take_space(self) -> str:
+        unread, self._unread = self._unread, self._unread.lstrip()
+        return unread.removesuffix(self._unread)
+
     def _at_start(self) -> bool:
-        words = self._unread.lstrip()
-        self._prose.write(Text, self._unread.removesuffix(words))
-        self._unread = words
+        self._prose.write(Text, self._take_space())
         actions = self._start_markers | self._text_markers
-        text, marker, rest = markers(*actions).split(words, final=self._final)
+        text, marker, rest = markers(*actions).split(self._unread, final=self._final)
         if text:
             self._state = self._in_text
         elif marker:
@@ -167,8 +173,18 @@ class ReplyParser:
         text, marker = self._up_to(close, *escapes)
         self._block.append(text + marker)
         if marker == close:
-            self._state = self._in_call
+            self._state = self._after_tag if isinstance(self._calls.arguments, Tagged) else self._in_call
         return bool(marker)
+
+    def _after_tag(self) -> bool:
+        """Tagged values have no escapes, so a closing tag is part of the value unless markup follows it."""
+        assert self._calls
+        self._block.append(self._take_space())
+        following = markers(_quotes(self._calls.arguments)[0], self._calls.close)
+        text, marker, _ = following.split(self._unread, final=self._final)
+        if text or marker:
+            self._state = self._in_quotes if text else self._in_call
+        return bool(text or marker)
 
     def _pass_markup(self, marker: str) -> None:
         self._prose.mark()

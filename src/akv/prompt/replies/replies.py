@@ -67,8 +67,12 @@ class Replies:
         controls = {text: token for text, token in self._markers.items() if tokenizer.is_special_token(token)}
         lead = " " if self._renderer.vocabulary.pads_first_word else ""
         lead = (self._family.calls and self._family.calls.lead) or lead
-        grammars = ReplyGrammar(family, controls, opening, lead, by_name, constraint).alternatives()
-        return Guide(tokenizer, grammars, stop_tokens, "tools" if limits_calls else "response_format")
+        field = "tools" if constraint.json_schema is None or constraint.forces_call else "response_format"
+        try:
+            grammars = ReplyGrammar(family, controls, opening, lead, by_name, constraint).alternatives()
+            return Guide(tokenizer, grammars, stop_tokens)
+        except (RuntimeError, UnicodeError) as error:  # too intricate, too deep, or with half a character in it
+            raise PromptError(f"{field} cannot be enforced: {error}", field) from error
 
     def _family_for(self, tools: Sequence[Mapping[str, Any]]) -> Family:
         return self._family if tools else replace(self._family, calls=None)
