@@ -1,6 +1,7 @@
 import copy
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -50,6 +51,17 @@ def test_no_history_is_refused_and_no_decision_is_revised(messages, text):
     assert 0 in simulate(messages, whole)[-1][0]
     for sent in requests_of(messages):
         assert scheduled(text, sent) == tuple(operation for operation in whole if operation.message_id < len(sent))
+
+
+def test_a_template_that_opens_no_reply_after_a_result_changes_no_past_decision():
+    class Uneven(Counter):
+        def message_layout(self, messages, tools, **settings):
+            return replace(super().message_layout(messages), generation_tokens=30 * (messages[-1]["role"] == "user"))
+
+    policy = parse_policy("auto:window=200", counter=Uneven())
+    messages = [say("user"), *turn(("run", 99)), say("assistant"), say("user", 19)]
+    before, after = (policy.process({"messages": sent})[1] for sent in (messages, messages + turn(("run", 1))))
+    assert drops(before.operations) == drops(after.operations) == {3: [2]}
 
 
 def test_the_reply_limit_of_a_request_changes_nothing():

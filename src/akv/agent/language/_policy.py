@@ -60,8 +60,9 @@ def schedule(
 ) -> tuple[CacheOperation, ...]:
     """What `process`, called before each assistant message and at the end, would have recorded.
 
-    `layout` is called only by a policy that counts tokens. `auto` takes the smaller of `window` and its own. With
-    `room_for_replies`, it also revises the decision before an assistant message that would otherwise pass the window.
+    `layout` is called only by a policy that counts tokens. Its `generation_tokens` is taken for every reply, so it
+    must not change as the history grows. `auto` takes the smaller of `window` and its own. With `room_for_replies`,
+    it also revises the decision before an assistant message that would otherwise pass the window.
     """
     return walk(policy._settings, messages, CacheOperationHistory(), layout, window, room_for_replies)
 
@@ -98,4 +99,15 @@ def _layout(
         api_style=api_style,
         chat_template_kwargs=template_arguments,
     )
-    return partial(PolicyContext(request).layout, policy._counter)
+    return partial(_steady_layout, request, policy._counter)
+
+
+def _steady_layout(request: PolicyRequest, counter: ChatTokenCounter) -> ChatMessageTokenLayout:
+    """Some templates open a reply after a user message and not after a result. The first request's opening is used
+    throughout, or past decisions would change with the last message."""
+    layout, messages = PolicyContext(request).layout(counter), request.messages
+    first_reply = next((n for n in range(1, len(messages)) if messages[n].get("role") == "assistant"), None)
+    if first_reply is None:
+        return layout
+    first = PolicyContext(replace(request, messages=messages[:first_reply])).layout(counter)
+    return replace(layout, generation_tokens=first.generation_tokens)
