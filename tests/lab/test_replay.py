@@ -1,11 +1,13 @@
 import json
 
 import pytest
+from transformers import AutoConfig, AutoTokenizer
 
 from akv.cli import main
 from akv.prompt import Renderer
 from tests.agent.recorder import Answer, delta, events, recording
 from tests.lab.recordings import save, swe_agent, tau_bench, tau_bench_messages
+from tests.tiny import tiny_model
 
 COUNTS = {"history_tokens": 9, "active_tokens": 8, "computed_tokens": 7}
 
@@ -62,6 +64,23 @@ def test_trimming_generates_as_much_as_rolling_and_computes_more(replay, trace, 
     assert column(trim, "history_tokens") == column(trim, "active_tokens")
     assert column(trim, "computed_tokens")[:3] == column(rolling, "computed_tokens")[:3]
     assert trim["totals"]["computed_tokens"] > 1.5 * rolling["totals"]["computed_tokens"]
+
+
+def test_auto_and_budget_take_the_servers_window_and_tokenizer(replay, trace, tiny_url, tmp_path):
+    status, auto, errors = replay(trace, tiny_url, "auto", "--json")
+    assert (status, auto["policy"], errors) == (0, "auto", "")
+    assert 1400 < auto["totals"]["peak_active_tokens"] <= 2048 - 256 < 2048 < auto["totals"]["last_history_tokens"]
+    assert auto["totals"]["computed_tokens"] <= auto["totals"]["last_history_tokens"]
+
+    (tmp_path / "small.toml").write_text('policy = "budget"\ntokens = 900')
+    status, budget, _ = replay(trace, tiny_url, str(tmp_path / "small.toml"), "--json")
+    assert (status, budget["policy"]) == (0, "budget:tokens=900")
+    assert 600 < budget["totals"]["peak_active_tokens"] <= 900
+
+
+def test_a_reserve_that_fills_the_servers_window_is_refused_before_any_turn(replay, trace, mock):
+    status, output, errors = replay(trace, mock.url, "auto:window=9000,reserve=2048")
+    assert (status, output, "no room for a prompt in a window of 2048" in errors) == (1, "", True)
 
 
 def test_full_stops_with_the_overflow_error_and_keeps_the_turns_that_it_did(replay, trace, tiny_url):
@@ -171,10 +190,16 @@ def test_a_stopped_server_a_missing_file_and_a_bad_run_are_one_line_each(replay,
         assert words in errors
 
 
-def test_a_real_run_passes_the_window_under_rolling_and_overflows_under_full(replay, serve, smollm, shared):
+def test_a_real_run_passes_the_window_under_rolling_and_overflows_under_full(replay, serve, smollm, shared, tmp_path):
     trace = shared("data/traces/tau-bench/gpt-4o-airline.json")
+    # A replay's token counts depend on the tokenizer and the window, and not on the weights.
+    real = AutoConfig.from_pretrained(smollm)
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = tiny_model(vocab_size=real.vocab_size, max_position_embeddings=real.max_position_embeddings, **shape)
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path)
     flags = "--run", 7, "--json", "--cache-salt", "both"  # `full` then need not compute the common turns again
-    with serve(smollm) as (url, _):
+    with serve(tmp_path) as (url, _):
         rolling_status, rolling, _ = replay(trace, url, "rolling:keep=8", *flags)
         full_status, full, _ = replay(trace, url, "full", *flags)
 

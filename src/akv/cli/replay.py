@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
         required=True,
-        help="full (keep everything), rolling:keep=N (drop the results of all but the last N tool turns, and "
-        "reposition) or trim:keep=N (blank the same results in the text)",
+        help="full (keep everything), auto (fit the window), budget:tokens=N, rolling:keep=N (drop the results of all "
+        "but the last N tool turns), trim:keep=N (blank the same results in the text), or a policy's TOML file",
     )
     parser.add_argument("--run", type=int, default=0, metavar="N", help="which run of the file, from 0 (default: 0)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON instead of a table")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from akv.lab.conversation import Conversation
     from akv.lab.errors import LabError
-    from akv.lab.policies import parse_policy
+    from akv.lab.policies import read_policy
     from akv.lab.replay import Replay, load_renderer
     from akv.lab.replay_report import print_as_it_runs, to_json
     from akv.lab.server import Server
@@ -40,16 +40,19 @@ def run(arguments: argparse.Namespace) -> int:
     from akv.lab.traces import read_run
 
     try:
-        policy = parse_policy(arguments.policy)
+        policy = read_policy(arguments.policy)
         recorded = read_run(arguments.trace, arguments.run)
         server = Server.connect(arguments.url, arguments.api_key)
-        renderer = load_renderer(arguments.tokenizer or server.root)
+        tokenizer = arguments.tokenizer or server.root
+        renderer = load_renderer(tokenizer)
+        policy = policy.for_model(tokenizer, server.window_tokens)
         replay = Replay(recorded, Conversation(server, policy, arguments.cache_salt), renderer.count_reply)
     except LabError as error:
         raise CommandError(one_line(str(error))) from error
 
-    if policy.name != "full" and not any(message["role"] == "tool" for message in recorded.messages):
-        print(f"akv replay: this run has no tool results, so {policy.name} removes nothing", file=sys.stderr)
+    if policy.drops_tool_results_only and not any(message["role"] == "tool" for message in recorded.messages):
+        advice = "If its results are user messages, add results=user"
+        print(f"akv replay: this run has no tool results, so {policy.name} removes nothing. {advice}", file=sys.stderr)
     if arguments.json:
         while replay.step():
             pass

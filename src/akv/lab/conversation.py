@@ -10,6 +10,7 @@ from akv.agent._history import dropped_ids
 from akv.lab.errors import LabError
 from akv.lab.policies import Policy, trim_text
 from akv.lab.server import Server
+from akv.prompt import PromptError
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,10 @@ class Conversation:
             "ignore_eos": ignore_eos,
             "cache_salt": self._cache_salt,
         }
-        payload, self._history = self.policy.decisions.process(plain, cache_operation_history=self._history)
+        try:
+            payload, self._history = self.policy.decisions.process(plain, cache_operation_history=self._history)
+        except PromptError as error:
+            raise LabError(f"cannot count the tokens of the history: {error}") from error
         if self.policy.edits_text:
             payload = plain | {"messages": trim_text(messages, dropped_ids(self._history))}
         result = self.server.send(payload)

@@ -1,43 +1,52 @@
 """The policies that a replay can compare: the same decisions, carried out in the cache or in the text."""
 
 import difflib
+import os
 import re
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from akv.agent import CachePolicy, JsonDict
-from akv.agent.policies import TurnReposition, TurnSelection, TurnTrigger
+from akv.agent import CachePolicy, JsonDict, PolicyError, language, load_policy
+from akv.agent.policies.utils.tokenization import ModelTokenCounter
 from akv.lab.errors import LabError
-
-_FORMS = {"full": "full", "rolling": "rolling:keep=N", "trim": "trim:keep=N"}
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     name: str
-    decisions: CachePolicy
+    decisions: CachePolicy | language.Policy
     edits_text: bool = False  # take the dropped messages out of the text, and send no operations
 
+    @property
+    def drops_tool_results_only(self) -> bool:
+        return self.name.startswith(("rolling", "trim")) and "results=user" not in self.name
 
-def parse_policy(text: str) -> Policy:
-    kind, _, options = "".join(text.split()).partition(":")
-    if kind not in _FORMS:
-        nearest = difflib.get_close_matches(re.split(r"\W", kind.lower())[0], _FORMS, n=1)
-        hint = f"did you mean {_FORMS[nearest[0]]}? " if nearest else ""
-        raise LabError(f"unknown policy {text!r}: {hint}The policies are {', '.join(_FORMS.values())}")
-    if kind == "full":
-        if options:
-            raise LabError(f"bad policy {text!r}: full takes no options")
-        return Policy("full", CachePolicy())
-    match = re.fullmatch(r"keep=([0-9]{1,9})", options)
-    if not match or int(match[1]) == 0:
-        raise LabError(
-            f"bad policy {text!r}: write {_FORMS[kind]}, where N is the number of tool turns to keep, 1 or more"
-        )
-    keep = int(match[1])
-    first_drop = keep + 1
-    decisions = CachePolicy(trigger=TurnTrigger(), selector=TurnSelection(keep), reposition=TurnReposition(first_drop))
-    return Policy(f"{kind}:keep={keep}", decisions, edits_text=kind == "trim")
+    def for_model(self, tokenizer: str, window_tokens: int) -> Self:
+        if isinstance(self.decisions, CachePolicy):
+            return self
+        try:
+            decisions = language.completed(self.decisions, lambda: ModelTokenCounter(tokenizer), window_tokens)
+        except PolicyError as error:
+            raise LabError(str(error)) from error
+        return replace(self, decisions=decisions)
+
+
+def read_policy(spec: str) -> Policy:
+    """The policy language, and `trim`: the decisions of `rolling`, carried out in the text."""
+    word = re.split(r"\W", spec.strip())[0]
+    trims = not spec.lower().endswith(".toml") and not os.path.isfile(spec) and _is_near(word, "trim")
+    if trims and word != "trim":
+        raise LabError(f"unknown policy {word!r}: did you mean trim?")
+    try:
+        decisions = load_policy(spec.replace("trim", "rolling", 1) if trims else spec)
+    except PolicyError as error:
+        raise LabError(str(error).replace("rolling", "trim") if trims else str(error)) from error
+    return Policy(str(decisions).replace("rolling", "trim", 1) if trims else str(decisions), decisions, trims)
+
+
+def _is_near(word: str, name: str) -> bool:
+    return bool(difflib.get_close_matches(word.lower(), [name]))
 
 
 def trim_text(messages: Sequence[JsonDict], dropped: Set[int]) -> list[JsonDict]:
@@ -49,6 +58,6 @@ def trim_text(messages: Sequence[JsonDict], dropped: Set[int]) -> list[JsonDict]
             call_stays = message_id not in dropped
         if message_id not in dropped:
             kept.append(message)
-        elif message["role"] == "tool" and call_stays:
+        elif call_stays and (message["role"] == "tool" or messages[message_id - 1]["role"] == "assistant"):
             kept.append(message | {"content": ""})
     return kept
