@@ -1,7 +1,8 @@
 """Messages to tokens that know their owner, and generated tokens back to text."""
 
 from akv.prompt.errors import PromptError
-from akv.prompt.renderer import Prompt, Renderer
+from akv.prompt.prompt import Prompt
+from akv.prompt.renderer import Renderer
 from akv.prompt.reply_text import ReplyText
 from akv.prompt.vocabulary import Vocabulary
 

@@ -13,10 +13,14 @@ Tool = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def normalise_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+def normalise_messages(messages: Sequence[Mapping[str, Any]], field: str = "messages") -> list[Message]:
+    check_not_empty(messages, field)
+    return [normalise_message(message, f"{field}[{index}]") for index, message in enumerate(messages)]
+
+
+def check_not_empty(messages: Sequence[object], field: str) -> None:
     if not messages:
-        raise _invalid("messages", "must hold at least one message")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        raise _invalid(field, "must hold at least one message")
 
 
 def normalise_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
@@ -26,7 +30,7 @@ def normalise_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     return [dict(tool) for tool in tools or ()]
 
 
-def _message(given: object, field: str) -> Message:
+def normalise_message(given: object, field: str) -> Message:
     source = _object(given, field)
     role = source.get("role")
     if role not in _ROLES:

@@ -1,55 +1,45 @@
 """From a history to its tokens."""
 
 import datetime
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from os.path import commonprefix
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from akv.prompt.encoder import Encoder
 from akv.prompt.errors import PromptError
-from akv.prompt.messages import Message, normalise_messages, normalise_tools
-from akv.prompt.ownership import find_message_ends
+from akv.prompt.frame import shared_start
+from akv.prompt.history import Entry, Reader, Tools
+from akv.prompt.memo import Memo, digest
+from akv.prompt.messages import Message
+from akv.prompt.prompt import Prompt
+from akv.prompt.stable import Layout, Memos
 from akv.prompt.template import Template, find_habits
-from akv.prompt.tool_text import spell_out_tool_use
+from akv.prompt.tool_text import spell_out, with_tool_instructions
 from akv.prompt.vocabulary import Vocabulary
+from akv.prompt.writer import Writer
 
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
-    _find_opening: Callable[[], str] = field(repr=False, compare=False)
-    _find_ends: Callable[[], list[int]] = field(repr=False, compare=False)
-
-    @cached_property
-    def opening(self) -> str:
-        """The text of the generation prompt."""
-        return self._find_opening()
-
-    @cached_property
-    def message_ends(self) -> list[int]:
-        """The index just past each message's tokens; the generation prompt follows the last.
-
-        Worked out on first use. Raises `PromptError` if the template gives no sure answer for this history.
-        """
-        return self._find_ends()
+_MEMO_BYTES = 64 << 20
 
 
 class Renderer:
     """A model's tokenizer and chat template. Safe to share between threads."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, date: datetime.date | None = None):
+        """`date` is what stable rendering calls today."""
         templates = tokenizer.chat_template
         sources = list(templates.values()) if isinstance(templates, dict) else [templates]
         self.tokenizer = tokenizer
-        self._date = date or datetime.date.today()
-        self._habits = {source: find_habits(tokenizer, source) for source in sources}
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, sources)
         self.stop_tokens: tuple[int, ...] = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+        self._date = date or datetime.date.today()
+        self._habits = {source: find_habits(tokenizer, source) for source in sources}
+        self._reader = Reader(self.vocabulary, _MEMO_BYTES)
+        self._encoder = Encoder(self.vocabulary, _MEMO_BYTES)
+        self._writers: Memo[Writer] = Memo(_MEMO_BYTES // 4)
+        self._memos = Memos(2 * _MEMO_BYTES)
 
     @classmethod
     def load(cls, model: str, date: datetime.date | None = None) -> Self:
@@ -75,25 +65,32 @@ class Renderer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         stable: bool = False,
     ) -> Prompt:
-        """The prompt for the reply that follows `messages`, which are shaped as OpenAI's."""
-        template, history = self._prepare(messages, tools, chat_template_kwargs or {})
-        text = template.write(history, generation_prompt=True)
-        encoding = self.vocabulary.encode(text)
-        inserted = len(history) - len(messages)
+        """The prompt for the reply that follows `messages`, which are shaped as OpenAI's.
 
-        def find_ends() -> list[int]:
-            text_ends = find_message_ends(template, history, text, self._habits[template.source].turn_end)
-            token_starts = [start for start, _ in encoding.offsets]
-            return [bisect_left(token_starts, end) for end in text_ends[inserted:]]
-
-        def find_opening() -> str:
-            return text[len(commonprefix([text, template.write(history, generation_prompt=False)])) :]
-
-        return Prompt(encoding.ids, find_opening, find_ends)
+        A history that the template refuses, or would leave a call out of, is rendered stably in any case.
+        """
+        template, entries, schemas = self._read(messages, tools, chat_template_kwargs or {})
+        lay_out = partial(self._lay_out, template, entries, schemas)
+        refusal = None
+        if not stable and not self._loses_calls(template, entries):
+            history = self._plain_history(template, entries)
+            try:
+                text = template.write(history, generation_prompt=True)
+            except PromptError as error:
+                refusal = error
+            else:
+                opening = partial(self._plain_opening, template, entries, schemas, text)
+                return Prompt(self._encoder.encode(text), opening, lay_out)
+        try:
+            layout = lay_out()
+        except PromptError as error:
+            raise refusal or error from None
+        return Prompt(layout.tokens, lambda: layout.opening, lambda: layout)
 
     def count_reply(self, message: Mapping[str, Any]) -> int:
         """How many tokens the model would generate for this assistant message, the end of its turn included."""
-        template, history = self._prepare([{"role": "user", "content": "Go on."}, message], None, {})
+        template, entries, _ = self._read([{"role": "user", "content": "Go on."}, message], None, {})
+        history = self._plain_history(template, entries)
         before = template.write(history[:1], generation_prompt=True)
         after = template.write(history, generation_prompt=False)
         start = next((offset for offset, letter in enumerate(before) if after[offset : offset + 1] != letter), None)
@@ -101,21 +98,55 @@ class Renderer:
         # White space after the end of the turn is the template's, not the model's.
         return max(1, len(self.vocabulary.encode(reply.rstrip())))
 
-    def _prepare(
+    def _read(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
-    ) -> tuple[Template, list[Message]]:
+    ) -> tuple[Template, list[Entry], Tools]:
         try:
-            history = [self._quote(message) for message in normalise_messages(messages)]
-            schemas = self.vocabulary.quote(normalise_tools(tools))
-            source = self.tokenizer.get_chat_template(tools=schemas or None)
-            template = Template(self.tokenizer, source, schemas, self.vocabulary.quote(dict(variables)))
-            return template, spell_out_tool_use(history, schemas, self._habits[source])
+            entries, schemas = self._reader.messages(messages), self._reader.tools(tools)
+            variables = self.vocabulary.quote(dict(variables))
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", "messages") from None
+        source = self.tokenizer.get_chat_template(tools=schemas.schemas or None)
+        template = Template(self.tokenizer, source, schemas.schemas, variables, self._habits[source].needs_tool_list)
+        return template, entries, schemas
 
-    def _quote(self, message: Message) -> Message:
-        own_words = ("content", "reasoning_content") if message["role"] == "assistant" else ()
-        return {key: self.vocabulary.quote(value, reply=key in own_words) for key, value in message.items()}
+    def _lay_out(self, template: Template, entries: list[Entry], tools: Tools) -> Layout:
+        setting, writer = self._writer(template, entries[0], tools)
+        return Layout(entries, writer, setting, self.vocabulary, self._memos)
+
+    def _writer(self, template: Template, first: Entry, tools: Tools) -> tuple[bytes, Writer]:
+        system = first.key if first.message["role"] == "system" else None
+        setting = digest(template.source, template.variables, tools.key, system)
+        if writer := self._writers.get(setting):
+            return setting, writer
+        writer = Writer(template.dated(self._date), self._habits[template.source], first.message)
+        size_bytes = len(repr((template.tools, template.variables, first.message)))
+        return setting, self._writers.put(setting, writer, size_bytes)
+
+    def _loses_calls(self, template: Template, entries: list[Entry]) -> bool:
+        habits = self._habits[template.source]
+        if habits.writes_parallel_calls or not habits.writes_calls:
+            return False
+        return any(len(entry.message.get("tool_calls", ())) > 1 for entry in entries)
+
+    def _plain_history(self, template: Template, entries: list[Entry]) -> list[Message]:
+        habits = self._habits[template.source]
+        history = [spell_out(entry.message, habits) for entry in entries]
+        if not habits.writes_late_system:
+            history[1:] = [each | {"role": "user"} if each["role"] == "system" else each for each in history[1:]]
+        return with_tool_instructions(history, template.tools, habits)
+
+    def _plain_opening(self, template: Template, entries: list[Entry], tools: Tools, text: str) -> str:
+        """The stable one if it fits, which spares rendering the whole history a second time."""
+        after_result = entries[-1].message["role"] == "tool" and self._habits[template.source].writes_results
+        try:
+            opening = self._writer(template, entries[0], tools)[1].frame.handover(after_result).opening
+        except PromptError:
+            opening = None
+        if opening is not None and text.endswith(opening):
+            return opening
+        finished = template.write(self._plain_history(template, entries), generation_prompt=False)
+        return text.removeprefix(finished if text.startswith(finished) else shared_start(text, finished))

@@ -1,9 +1,11 @@
 """A model's chat template, and what trying it out shows about it."""
 
+import datetime
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,6 +14,14 @@ from akv.prompt.messages import Message, Tool
 
 # Template variables share a namespace with these, and a request must not reach them: one replaces the template.
 _RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+_DATE_FIELD = re.compile("%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+SAMPLE_TOOL: Tool = {
+    "type": "function",
+    "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,16 +32,26 @@ class Template:
     source: str
     tools: list[Tool]
     variables: Mapping[str, Any]
+    needs_tool_list: bool = False
 
     def __post_init__(self) -> None:
         for name in sorted(_RESERVED & self.variables.keys()):
             raise PromptError(f"chat_template_kwargs cannot set {name!r}.", f"chat_template_kwargs.{name}")
 
+    def dated(self, date: datetime.date) -> Self:
+        """Transformers passes templates no functions, so a macro stands in for its clock."""
+        if "strftime_now" not in self.source:
+            return self
+        fields = sorted(set(_DATE_FIELD.findall(self.source)))
+        filters = "".join(f" | replace({field!r}, {date.strftime(field)!r})" for field in fields)
+        clock = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+        return replace(self, source=clock + self.source)
+
     def write(self, messages: list[Message], *, generation_prompt: bool) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
-                tools=[*self.tools] or None,
+                tools=[*self.tools] if self.tools or self.needs_tool_list else None,
                 chat_template=self.source,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
@@ -44,34 +64,63 @@ class Template:
 
 @dataclass(frozen=True, slots=True)
 class Habits:
+    needs_tool_list: bool  # fails on None in place of tools
+    needs_short_ids: bool  # of nine characters
     writes_tools: bool
+    moves_tools: bool  # to the last user message
     writes_calls: bool
+    writes_parallel_calls: bool
+    writes_text_before_calls: bool
     writes_malformed_arguments: bool
     writes_results: bool
-    turn_end: str  # what follows a user's text
+    writes_system: bool
+    writes_late_system: bool
+    leaves_late_system: bool  # where it is, rather than at the top
+    strips_think_blocks: bool  # from a past reply's text
+    reasoning_key: str | None  # where it reads the reasoning of a last reply with no calls
+    call_reasoning_key: str | None
 
 
 def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
     """Templates declare nothing, so each is given short histories with a word in one place, to see if it comes out."""
-    word, call_id = "akvprobe", "call00001"
+    word, other, short_id = "akvprobe", "akvother", "call00001"
 
-    def attempt(*messages: Message, description: str = "Looks.") -> str:
-        parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-        tool = {"type": "function", "function": {"name": "look", "description": description, "parameters": parameters}}
+    def attempt(*messages: Message, tools: Sequence[Tool] = (SAMPLE_TOOL,)) -> str:
         try:
-            return Template(tokenizer, source, [tool], {}).write(list(messages), generation_prompt=False)
+            return Template(tokenizer, source, list(tools), {}).write(list(messages), generation_prompt=False)
         except PromptError:
             return ""
 
-    def call(arguments: object) -> Message:
-        calls = [{"id": call_id, "type": "function", "function": {"name": "look", "arguments": arguments}}]
+    def say(role: str, content: str = "Look.") -> Message:
+        return {"role": role, "content": content}
+
+    def call(*arguments: object, call_id: str = short_id) -> Message:
+        functions = [{"name": "look", "arguments": each} for each in arguments]
+        calls = [{"id": call_id, "type": "function", "function": function} for function in functions]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
-    user = {"role": "user", "content": "Look."}
+    def reasoning_key(reply: Message) -> str | None:
+        return next((key for key in _REASONING_KEYS if word in attempt(user, reply | {key: word})), None)
+
+    user, answer = say("user"), say("assistant", other)
+    result = say("tool", word) | {"tool_call_id": short_id}
+    described = SAMPLE_TOOL | {"function": SAMPLE_TOOL["function"] | {"description": word}}
+    writes_calls = word in attempt(user, call({"key": word}))
+    late_system = attempt(user, answer, say("system", word), user)
     return Habits(
-        writes_tools=word in attempt(user, description=word),
-        writes_calls=word in attempt(user, call({"key": word})),
+        needs_tool_list=bool(attempt(user)) and not attempt(user, tools=()),
+        needs_short_ids=writes_calls and not attempt(user, call({}, call_id="call_of_another_length")),
+        writes_tools=word in attempt(user, tools=[described]),
+        moves_tools=word in attempt(user, answer, user, tools=[described]).partition(other)[2],
+        writes_calls=writes_calls,
+        writes_parallel_calls=word in attempt(user, call({}, {"key": word})),
+        writes_text_before_calls=word in attempt(user, call({"key": other}) | {"content": word}).partition(other)[0],
         writes_malformed_arguments=word in attempt(user, call(word)),
-        writes_results=word in attempt(user, call({}), {"role": "tool", "tool_call_id": call_id, "content": word}),
-        turn_end=attempt({"role": "user", "content": word}).partition(word)[2],
+        writes_results=word in attempt(user, call({}), result),
+        writes_system=word in attempt(say("system", word), user),
+        writes_late_system=word in late_system,
+        leaves_late_system=word in late_system.partition(other)[2],
+        strips_think_blocks=word not in attempt(user, say("assistant", f"<think>{word}</think>Yes."), user),
+        reasoning_key=reasoning_key(answer),
+        call_reasoning_key=reasoning_key(call({})) if writes_calls else None,
     )

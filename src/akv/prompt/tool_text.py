@@ -17,9 +17,8 @@ _INSTRUCTIONS = (
 )
 
 
-def spell_out_tool_use(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Message]:
-    """One message for each one given, after a new system message if the tools need one."""
-    messages = [_spell_out(message, habits) for message in messages]
+def with_tool_instructions(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Message]:
+    """The instructions go at the end of the system message, which is made if there is none."""
     if not tools or habits.writes_tools:
         return messages
     instructions = _INSTRUCTIONS.format(schemas=_json(tools))
@@ -29,7 +28,7 @@ def spell_out_tool_use(messages: list[Message], tools: list[Tool], habits: Habit
     return [first | {"content": f"{first['content']}\n\n{instructions}".lstrip()}, *rest]
 
 
-def _spell_out(message: Message, habits: Habits) -> Message:
+def spell_out(message: Message, habits: Habits) -> Message:
     if message["role"] == "tool" and not habits.writes_results:
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     if "tool_calls" not in message:

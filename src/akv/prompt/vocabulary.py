@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
 # Unicode sets these noncharacters aside for a program's own use. `quote` clears them out of all that comes in.
-_BREAK = "\ufdd0"
+BREAK = "\ufdd0"
 MARK = "\ufdd1"
-_UNUSABLE = re.compile(f"[\ud800-\udfff{_BREAK}{MARK}]")
+_UNUSABLE = re.compile(f"[\ud800-\udfff{BREAK}{MARK}]")
 
 # Tokens that a model writes inside its own turn, around reasoning and calls.
 _REPLY_MARKER = re.compile("think|tool.?call|arg_(key|value)", re.IGNORECASE)
@@ -37,7 +38,7 @@ class Vocabulary:
         controls = [token for token in added if _is_control(token, sources)]
         for token in controls:
             token["normalized"] = False
-        unbreak = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        unbreak = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         normalisers = [unbreak, layout["normalizer"]] if layout["normalizer"] else [unbreak]
         layout["normalizer"] = {"type": "Sequence", "normalizers": normalisers}
         layout.update(post_processor=None, truncation=None, padding=None)  # the template writes the whole prompt
@@ -46,6 +47,8 @@ class Vocabulary:
         structural = [token for token in controls if not _REPLY_MARKER.search(token["content"])]
         self._controls = _first_letters(token["content"] for token in controls)
         self._structural = _first_letters(token["content"] for token in structural)
+        self._cuts = _cuts([token for token in controls if token["content"] in sources], added)
+        self._anchor = next((token["content"] for token in controls if not token["rstrip"]), "")
         self._added: dict[int, str] = {token["id"]: token["content"] for token in added}
         self._byte_level = '"ByteLevel"' in json.dumps(layout["decoder"])
         self.silent_tokens = frozenset(token["id"] for token in structural if token["special"])
@@ -59,7 +62,7 @@ class Vocabulary:
         """Makes the control tokens in a JSON value plain text. A reply keeps its reasoning and call markers."""
         if isinstance(value, str):
             controls = self._structural if reply else self._controls
-            return controls.sub(rf"\g<0>{_BREAK}", _UNUSABLE.sub("\ufffd", value))
+            return controls.sub(rf"\g<0>{BREAK}", _UNUSABLE.sub("\ufffd", value))
         if isinstance(value, dict):
             return {self.quote(key, reply=reply): self.quote(item, reply=reply) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -67,9 +70,27 @@ class Vocabulary:
         return value
 
     def encode(self, text: str) -> Encoding:
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
-        encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
-        return encoding
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: list[str]) -> list[Encoding]:
+        # Unlike the tokenizer's `encode`, the batch call lets other threads run meanwhile.
+        encodings: list[Encoding] = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        return encodings
+
+    def encode_after(self, context: str, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens of `text` as it follows `context`, none shared with it, and the characters that each spells."""
+        for before in (context, self._anchor, ""):
+            known, whole = self.encode(before).ids, self.encode(before + text)
+            if (tokens := whole.ids)[: len(known)] == known:
+                break
+        shift = len(before)
+        offsets = [(max(start - shift, 0), max(stop - shift, 0)) for start, stop in whole.offsets[len(known) :]]
+        return tokens[len(known) :], offsets
+
+    def split(self, text: str) -> list[str]:
+        """Parts whose tokens, one after another, are the tokens of the text."""
+        cuts = [0, *(found.start() for found in self._cuts.finditer(text)), len(text)]
+        return [text[start:stop] for start, stop in pairwise(cuts)]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token spells, which may be part of a character. Models have spare tokens that spell nothing."""
@@ -89,6 +110,29 @@ def _is_control(token: dict[str, Any], template_sources: str) -> bool:
     if len(text) < 2 or text.isspace():
         return False
     return bool(token["special"] or text.startswith("<|") or text in template_sources or _REPLY_MARKER.search(text))
+
+
+def _cuts(controls: list[dict[str, Any]], added: list[dict[str, Any]]) -> re.Pattern[str]:
+    """Matches control tokens that the tokenizer is sure to split at, since it treats the two sides apart.
+
+    It is not sure where an added token that began earlier may run into this one, or where one looks at its neighbours.
+    """
+    patterns = []
+    for text in (token["content"] for token in controls):
+        if any(other["single_word"] or (other["lstrip"] and _agree(other["content"], text)) for other in added):
+            continue
+        heads = {
+            other[:cut]
+            for other in (token["content"] for token in added)
+            for cut in range(1, len(other))
+            if other[cut] == text[0] and _agree(other[cut:], text)
+        }
+        patterns.append(re.escape(text) + "".join(f"(?<!{re.escape(head + text)})" for head in sorted(heads)))
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _agree(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)
 
 
 def _first_letters(texts: Iterable[str]) -> re.Pattern[str]:

@@ -1,0 +1,50 @@
+"""What earlier requests worked out. It changes how long a rendering takes, never the result."""
+
+import hashlib
+import marshal
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_ENTRY_BYTES = 500  # the objects around an entry's text
+
+
+class Memo(Generic[_Value]):
+    """Forgets the least recently used once past about `limit_bytes`. Safe to share between threads."""
+
+    def __init__(self, limit_bytes: int):
+        self._free_bytes = limit_bytes
+        self._entries: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> _Value | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    def put(self, key: Hashable, value: _Value, size_bytes: int) -> _Value:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = (value, size_bytes + _ENTRY_BYTES)
+                self._free_bytes -= size_bytes + _ENTRY_BYTES
+            while self._free_bytes < 0:
+                self._free_bytes += self._entries.popitem(last=False)[1][1]
+        return value
+
+    def of_json(self, given: object, work: Callable[[], _Value]) -> _Value:
+        """The result of `work`, which reads `given` and makes something of its size."""
+        try:
+            key = marshal.dumps(given, 2)  # the last version whose bytes do not depend on reference counts
+        except ValueError:  # a caller's own mapping class, or nesting that `work` will refuse
+            return work()
+        return self.get(key) or self.put(key, work(), 2 * len(key))
+
+
+def digest(*values: object) -> bytes:
+    """A short name for JSON values, which tells apart two orders of the same keys as templates do."""
+    return hashlib.blake2b(repr(values).encode(), digest_size=16).digest()

@@ -1,0 +1,167 @@
+"""Stable rendering: a history as a row of rounds, each written and tokenised once.
+
+A round is a reply, the messages that answer it, and the generation prompt after them. So a request's prompt is a whole
+number of rounds, and the next request's is the same rounds and one more.
+"""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from akv.prompt.errors import PromptError
+from akv.prompt.history import Entry, find_think_block
+from akv.prompt.locate import Span, find_stretch, quoted_offset
+from akv.prompt.memo import Memo
+from akv.prompt.messages import Message
+from akv.prompt.reply_writer import opens_reasoning
+from akv.prompt.vocabulary import Vocabulary
+from akv.prompt.writer import Writer
+
+_CONTEXT_LETTERS = 64  # of the round before, for tokenizers that treat the start of a text apart
+
+
+@dataclass(frozen=True, slots=True)
+class _Round:
+    text: str
+    tokens: "array[int]"
+    starts: "array[int]"  # the characters that each token spells
+    stops: "array[int]"
+    message_ends: list[int]
+
+
+class Memos:
+    def __init__(self, limit_bytes: int):
+        self.rounds: Memo[_Round] = Memo(limit_bytes)
+        self.stretches: Memo[list[Span]] = Memo(limit_bytes // 8)
+
+
+class Layout:
+    """The tokens of a history, and where each part of it lies in them."""
+
+    def __init__(self, entries: list[Entry], writer: Writer, setting: Hashable, vocabulary: Vocabulary, memos: Memos):
+        """`setting` names all that the writer was made from."""
+        self._entries, self._writer, self._vocabulary, self._memos = entries, writer, vocabulary, memos
+        replies = [index for index, entry in enumerate(entries) if entry.message["role"] == "assistant"]
+        self._firsts = [0, *replies, len(entries)]
+        names = [entry.key for entry in entries]
+        self._keys: list[Hashable] = [
+            (writer.key, self._after_result(first), *names[first:stop]) for first, stop in pairwise(self._firsts)
+        ]
+        self._keys[0] = (setting, self._keys[0])
+        self.opening = self._opening(len(entries))
+
+        tokens, context = array("I"), ""
+        self.message_ends: list[int] = []
+        self._rounds: list[tuple[int, _Round]] = []  # each with the index of its first token
+        for number, key in enumerate(self._keys):
+            part = memos.rounds.get((key, context)) or self._remember(number, context)
+            offset, context = len(tokens), part.text[-_CONTEXT_LETTERS:]
+            self._rounds.append((offset, part))
+            self.message_ends += [offset + end for end in part.message_ends]
+            tokens.extend(part.tokens)
+        self.tokens = tokens.tolist()
+
+    def reasoning_span(self, index: int) -> Span | None:
+        message = self._entries[index].message
+        if "reasoning_content" in message:
+            stretches = self._find(index, "reasoning_content", 0, len(message["reasoning_content"]))
+        elif block := self._moved_block(index) or (message["role"] == "assistant" and _block(message)):
+            stretches = self._find_content(index, block[0], block[1])
+        else:
+            return None
+        offset, part = self._rounds[self._round_of(index)]
+        spans = [(bisect_left(part.starts, start), bisect_left(part.starts, stop)) for start, stop in stretches]
+        return next(((offset + first, offset + last) for first, last in spans if first < last), None)
+
+    def text_spans(self, index: int, start: int, stop: int, *, touching: bool) -> list[Span]:
+        content = self._entries[index].message["content"]
+        offset, part = self._rounds[self._round_of(index)]
+        lower, upper = (part.stops, part.starts) if touching else (part.starts, part.stops)
+        spans = []
+        for left, right in self._find_content(index, quoted_offset(content, start), quoted_offset(content, stop)):
+            first, last = bisect_left(lower, left + touching), bisect_right(upper, right - touching)
+            if first < last:
+                spans.append((offset + first, offset + last))
+        return spans
+
+    def _find_content(self, index: int, start: int, stop: int) -> list[Span]:
+        block = self._moved_block(index)
+        if block is None:
+            return self._find(index, "content", start, stop)
+        inside, end, answer = block
+        return [
+            *self._find(index, "reasoning_content", max(start - inside, 0), min(stop, end) - inside),
+            *self._find(index, "content", max(start - answer, 0), stop - answer),
+        ]
+
+    def _find(self, index: int, field: str, start: int, stop: int) -> list[Span]:
+        """Where these characters of a message lie in its round's text, if they were written at all."""
+        if start >= stop:
+            return []
+        number = self._round_of(index)
+        place = index - self._firsts[number]
+        key = (self._keys[number], place, field, start, stop)
+        if (known := self._memos.stretches.get(key)) is not None:
+            return known
+        messages = self._messages(number)
+        message = messages[place]
+
+        def write(value: str) -> str:
+            return "".join(self._write(number, [*messages[:place], message | {field: value}, *messages[place + 1 :]]))
+
+        found = find_stretch(message[field], start, stop, write, self._rounds[number][1].text)
+        if found is None:
+            name = f"messages[{index}].{field}"
+            raise PromptError(f"Cannot find the tokens of that text: the model's chat template rewrites {name}.", name)
+        return self._memos.stretches.put(key, found, 0)
+
+    def _remember(self, number: int, context: str) -> _Round:
+        pieces = self._write(number, self._messages(number))
+        text = "".join(pieces)
+        tokens, offsets = self._vocabulary.encode_after(context, text)
+        starts, stops = array("I", [start for start, _ in offsets]), array("I", [stop for _, stop in offsets])
+        ends = [bisect_left(starts, end) for end in accumulate(map(len, pieces))]
+        part = _Round(text, array("I", tokens), starts, stops, ends[1:-1])
+        return self._memos.rounds.put((self._keys[number], context), part, len(text) + 12 * len(tokens))
+
+    def _write(self, number: int, messages: Sequence[Message]) -> list[str]:
+        """What comes before the round's messages, the text of each, and the generation prompt."""
+        first, stop = self._firsts[number : number + 2]
+        if number:
+            return ["", *self._writer.write(messages, self._after_result(first)), self._opening(stop)]
+        preamble, texts = self._writer.write_start(messages)
+        return [preamble, *texts, self._opening(stop)]
+
+    def _messages(self, number: int) -> list[Message]:
+        first, stop = self._firsts[number : number + 2]
+        messages = [entry.message for entry in self._entries[first:stop]]
+        if number and (block := self._moved_block(first)):
+            content = messages[0]["content"]
+            messages[0] = messages[0] | {
+                "reasoning_content": content[block[0] : block[1]],
+                "content": content[block[2] :],
+            }
+        return messages
+
+    def _moved_block(self, index: int) -> tuple[int, int, int] | None:
+        """A <think> block that the template would strip from a reply's text is rendered as its reasoning."""
+        message = self._entries[index].message
+        if message["role"] != "assistant" or "reasoning_content" in message:
+            return None
+        opened = opens_reasoning(self._opening(index))
+        return _block(message, opened) if opened or self._writer.habits.strips_think_blocks else None
+
+    def _opening(self, index: int) -> str:
+        return self._writer.frame.handover(self._after_result(index)).opening
+
+    def _after_result(self, index: int) -> bool:
+        return index > 0 and self._entries[index - 1].message["role"] == "tool" and self._writer.habits.writes_results
+
+    def _round_of(self, index: int) -> int:
+        return bisect_right(self._firsts, index) - 1
+
+
+def _block(message: Message, opened: bool = False) -> tuple[int, int, int] | None:
+    return find_think_block(message["content"], opened=opened)
