@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
 
 from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
@@ -42,7 +41,7 @@ def shape_of(model: Any, window: int) -> AttentionShape:
     # A lone token attends only to itself, so its position changes nothing in any layer but the turn of its key.
     at_zero, at_distance = (_keys_of_lone_token(model, position) for position in (0, distance))
     kv_heads, head_dim = at_zero[0].shape
-    frequencies = model.base_model.rotary_emb.inv_freq.double().numpy()
+    frequencies = model.base_model.rotary_emb.inv_freq.double().cpu().numpy()
     if 2 * len(frequencies) != head_dim:
         raise ModelError("only a part of each key is rotary, which AKV does not implement")
     shape = AttentionShape(len(at_zero), model.config.num_attention_heads, kv_heads, head_dim, frequencies)
@@ -57,10 +56,9 @@ def shape_of(model: Any, window: int) -> AttentionShape:
 
 
 def _keys_of_lone_token(model: Any, position: int) -> list[torch.Tensor]:
-    cache: Any = DynamicCache()
-    token = model.config.vocab_size // 2
-    model.base_model(input_ids=torch.tensor([[token]]), position_ids=torch.tensor([[position]]), cache=cache)
-    return [layer.keys[0, :, 0].float() for layer in cache.layers]
+    ids, positions = (torch.tensor([[n]], device=model.device) for n in (model.config.vocab_size // 2, position))
+    cache = model.base_model(input_ids=ids, position_ids=positions, use_cache=True)[1]
+    return [layer.keys[0, :, 0].float().cpu() for layer in cache.layers]
 
 
 class Probe:
@@ -69,19 +67,23 @@ class Probe:
     @torch.inference_mode()
     def __init__(self, model: Any) -> None:
         self._tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=PROBE_TOKENS)
-        self._logits = model(torch.from_numpy(self._tokens)[None], use_cache=False).logits[0].float().numpy()
+        ids = torch.as_tensor(self._tokens, device=model.device)
+        self._logits = model(ids[None], use_cache=False).logits[0].float().cpu().numpy()
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
 
     def check(self, forward: Forward) -> None:
-        """Runs the tokens as a prefill and then one by one, so that both kernels run and the cache is read back."""
+        """Runs a prefill, and then the last three tokens one by one and as a batch, so that every kernel runs."""
         stops = range(PROBE_TOKENS - 3, PROBE_TOKENS + 1)
         steps = []
         for start, stop in pairwise([0, *stops]):
             indices = np.arange(start, stop)
-            layout = Layout(indices, np.array([(len(indices), 1)]), np.array([(0, stop, 0)]))
+            layout = Layout(indices, np.array([(len(indices), 1)]), np.array([(0, stop, 0)]), indices)
             steps.append(forward(self._tokens[indices], indices, layout, indices - start))
-        logits = np.concatenate(steps)
+        last = np.arange(stops[0], PROBE_TOKENS)
+        batch = Layout(last, np.array([(1, 1)] * len(last)), np.array([(0, index + 1, 0) for index in last]), last)
+        logits = np.concatenate([*steps, forward(self._tokens[last], last, batch, last - last[0])])
+        expected = np.concatenate([self._logits, self._logits[last]])
         # Medians, since in bfloat16 Transformers' own logits can be far off at a position or two, the first above all.
-        errors = (logits - self._logits).std(axis=1) / self._logits.std(axis=1)
-        if not all(np.median(part) <= self._tolerance for part in np.split(errors, [stops[0]])):
+        errors = (logits - expected).std(axis=1) / expected.std(axis=1)
+        if not all(np.median(part) <= self._tolerance for part in np.split(errors, [stops[0], PROBE_TOKENS])):
             raise ModelError(f"AKV's logits differ from Transformers' own by up to {errors.max():.1%} of their spread")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from akv.system.cache import Cache
+from akv.system.engine import cuda, gpu
 from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of, window_of
 from akv.system.engine.engine import Engine
 from akv.system.engine.modules import Modules, use_native_linears
@@ -26,41 +26,66 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 def load_engine(
     model: str,
     *,
+    device: str = "auto",
     dtype: str = "bfloat16",
+    quantize: str | None = None,
     kernels: str = "auto",
     cache_tokens: int | None = None,
     threads: int | None = None,
     stop_tokens: Iterable[int] = (),
 ) -> Engine:
-    """`kernels` is "native", "torch", or "auto" for native wherever they compile. Raises `ModelError`."""
+    """Raises `ModelError`.
+
+    `device` is "cuda", "cpu", or "auto" for a GPU wherever one works. `kernels` is "native", "torch", or "auto" for the
+    fastest that run.
+    """
     if threads:
         torch.set_num_threads(threads)
+    tries_gpu = _tries_gpu(device, kernels, quantize)
     with _explained(f"cannot load {model}"):
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     with _explained(f"cannot run {model} exactly"):
         window = window_of(config)
-    library = _load_kernels(kernels, _DTYPES[dtype])
-    free_bytes = int(psutil.virtual_memory().available)  # now, since weights that are only mapped would count as free
-    with _explained(f"cannot load {model}"):
+
+    if tries_gpu:
         loaded = _load_weights(model, _DTYPES[dtype])
+        try:
+            with _explained(f"cannot run {model} on the GPU"):
+                return gpu_engine(loaded, cuda.Gpu(), kernels, cache_tokens, stop_tokens)
+        except ModelError as error:
+            if device == "cuda":
+                raise ModelError(f"{str(error).rstrip('.')}. Try --device cpu.") from error
+            logger.warning("Running on the CPU, since AKV %s", str(error))  # a string keeps no tensors alive
+        del loaded
+        cuda.release_memory()
+
+    import psutil  # here, so that the GPU path needs only torch, Triton and Transformers
+
+    library = _load_kernels("native" if quantize else kernels, _DTYPES[dtype], quantize)
+    free_bytes = int(psutil.virtual_memory().available)  # now, since weights that are only mapped would count as free
+    loaded = _load_weights(model, _DTYPES[dtype])
     with _explained(f"cannot run {model} exactly"):
         shape, probe = shape_of(loaded, window), Probe(loaded)
     capacity = _capacity(shape, _DTYPES[dtype], free_bytes - loaded.get_memory_footprint(), window, cache_tokens)
     with _explained(f"cannot run {model} exactly"):
         forward = make_forward(loaded, shape, max(capacity, PROBE_TOKENS), library)
         probe.check(forward)
-
-    ends = loaded.generation_config.eos_token_id
     running = f"native kernels, {library.level}" if library else "torch kernels"
-    sizes = f"window {window:,}; cache {capacity:,} tokens"
-    return Engine(
-        forward,
-        Scheduler(Cache(capacity)),
-        window,
-        config.vocab_size,
-        stop_tokens=frozenset([*stop_tokens, *([ends] if isinstance(ends, int) else ends or ())]),
-        description=f"{running}, {torch.get_num_threads()} threads; {dtype}; {sizes}",
-    )
+    running += f", {torch.get_num_threads()} threads; {dtype}" + (f", {quantize} weights" if quantize else "")
+    return _engine(loaded, forward, Scheduler(Cache(capacity)), stop_tokens, running)
+
+
+def gpu_engine(
+    model: Any,
+    device: cuda.Gpu,
+    kernels: str = "auto",
+    cache_tokens: int | None = None,
+    stop_tokens: Iterable[int] = (),
+) -> Engine:
+    """From a Transformers model, which is of no other use afterwards."""
+    forward, capacity, running = gpu.prepare(model, device, window_of(model.config), kernels, cache_tokens)
+    scheduler = Scheduler(Cache(capacity), chunk_tokens=gpu.CHUNK_TOKENS)
+    return _engine(model, forward, scheduler, stop_tokens, f"{running}; {str(model.dtype).removeprefix('torch.')}")
 
 
 def make_forward(model: Any, shape: AttentionShape, capacity: int, library: Library | None) -> Forward:
@@ -74,11 +99,35 @@ def make_forward(model: Any, shape: AttentionShape, capacity: int, library: Libr
     return Modules(model, attention)
 
 
-def _load_kernels(kernels: str, dtype: torch.dtype) -> Library | None:
+def _tries_gpu(device: str, kernels: str, quantize: str | None) -> bool:
+    cpu_only = f"--quantize {quantize}" if quantize else "--kernels native" if kernels == "native" else None
+    if device != "cuda":
+        return device == "auto" and not cpu_only and cuda.is_present()
+    if cpu_only:
+        raise ModelError(f"{cpu_only} runs only on the CPU, so it cannot go with --device cuda")
+    if not cuda.is_present():
+        cause = "finds no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"
+        raise ModelError(f"cannot use --device cuda: torch {torch.__version__} {cause}. Try --device cpu.")
+    return True
+
+
+def _engine(model: Any, forward: Forward, scheduler: Scheduler, stop_tokens: Iterable[int], running: str) -> Engine:
+    window, ends = window_of(model.config), model.generation_config.eos_token_id
+    return Engine(
+        forward,
+        scheduler,
+        window,
+        model.config.vocab_size,
+        stop_tokens=frozenset([*stop_tokens, *([ends] if isinstance(ends, int) else ends or ())]),
+        description=f"{running}; window {window:,}; cache {scheduler.cache.capacity:,} tokens",
+    )
+
+
+def _load_kernels(kernels: str, dtype: torch.dtype, quantize: str | None) -> Library | None:
     if kernels == "torch":
         return None
     try:
-        return Library(dtype, torch.get_num_threads())
+        return Library(dtype, torch.get_num_threads(), quantize=quantize)
     except BuildError as error:
         if kernels == "native":
             raise ModelError(f"cannot build the native kernels: {error}") from error
@@ -88,17 +137,18 @@ def _load_kernels(kernels: str, dtype: torch.dtype) -> Library | None:
 
 
 def _load_weights(model: str, dtype: torch.dtype) -> Any:
-    loading: Any = AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, trust_remote_code=False, output_loading_info=True
-    )
-    loaded, report = loading
-    if report["missing_keys"]:  # Transformers has made them up at random
-        raise ModelError(f"its weights lack {min(report['missing_keys'])}")
+    with _explained(f"cannot load {model}"):
+        loading: Any = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        loaded, report = loading
+        if report["missing_keys"]:  # Transformers has made them up at random
+            raise ModelError(f"its weights lack {min(report['missing_keys'])}")
     return loaded
 
 
 def _capacity(shape: AttentionShape, dtype: torch.dtype, room_bytes: int, window: int, cache_tokens: int | None) -> int:
-    fitting = room_bytes // (2 * shape.layers * shape.kv_heads * shape.head_dim * dtype.itemsize)
+    fitting = room_bytes // shape.entry_bytes(dtype)
     if fitting < 2 * PROBE_TOKENS:
         raise ModelError("the model's weights leave no free memory for a cache")
     if cache_tokens and cache_tokens > fitting:

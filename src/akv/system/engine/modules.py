@@ -8,36 +8,54 @@ from transformers import AttentionInterface
 from akv.system.engine.architecture import window_of
 from akv.system.engine.request import ModelError
 from akv.system.engine.sampling import Logits
-from akv.system.kernels import Attend, Ints, Layout, Library, NativeAttention, NativeLinear, TorchAttention
+from akv.system.kernels import (
+    Attend,
+    Ints,
+    Layout,
+    Library,
+    NativeAttention,
+    NativeLinear,
+    TorchAttention,
+    TritonAttention,
+)
 
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "output_attentions", "output_router_logits"}
 
 
 class Modules:
-    def __init__(self, model: Any, attention: TorchAttention | NativeAttention) -> None:
+    def __init__(self, model: Any, attention: TorchAttention | NativeAttention | TritonAttention) -> None:
         AttentionInterface.register("akv", _attention)
         model.set_attn_implementation("akv")
         self._model, self._attention, self._window = model, attention, window_of(model.config)
+        self._device = model.get_input_embeddings().weight.device
 
     @torch.inference_mode()
     def __call__(self, tokens: Ints, positions: Ints, layout: Layout, wanted_rows: Ints) -> Logits:
-        attend, layers = self._attention.bind(layout), []
+        ids, places, wanted = (torch.as_tensor(a, device=self._device) for a in (tokens, positions, wanted_rows))
+        logits: Logits = self.logits(ids, places, self._attention.bind(layout), wanted).float().cpu().numpy()
+        return logits
+
+    def logits(
+        self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, wanted_rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The part of a step that stays on the model's device."""
+        layers = []
 
         def attend_and_count(layer: int, *arguments: Any) -> torch.Tensor:
             layers.append(layer)
             return attend(layer, *arguments)
 
         output = self._model(
-            input_ids=torch.from_numpy(tokens)[None],
-            position_ids=torch.from_numpy(positions)[None],
-            logits_to_keep=torch.from_numpy(wanted_rows),
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=0 if wanted_rows is None else wanted_rows,  # 0 keeps them all
             use_cache=False,
             akv_attend=attend_and_count,
             akv_window=self._window,
         )
         if layers != list(range(self._attention.shape.layers)):  # or entries would be overwritten, or never written
             raise ModelError("it does not attend exactly once in each layer")
-        logits: Logits = output.logits[0].float().numpy()
+        logits: torch.Tensor = output.logits[0]
         return logits
 
 

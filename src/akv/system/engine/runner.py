@@ -14,15 +14,17 @@ Forward = Callable[[Ints, Ints, Layout, Ints], Logits]
 
 def run(forward: Forward, batch: list[Work]) -> Logits:
     segments = [rows for work in batch for rows in work.rows]
+    positions = np.concatenate([rows.positions for rows in segments])
     layout = Layout(
         slots=np.concatenate([rows.slots for rows in segments]),
         segments=np.array([(len(rows.slots), len(rows.extents)) for rows in segments]),
         extents=np.concatenate([rows.extents for rows in segments]),
+        positions=positions,
     )
     last_rows = np.cumsum([sum(len(rows.slots) for rows in work.rows) for work in batch]) - 1
     return forward(
         np.concatenate([rows.tokens for rows in segments]),
-        np.concatenate([rows.positions for rows in segments]),
+        positions,
         layout,
         last_rows[[work.samples for work in batch]],
     )

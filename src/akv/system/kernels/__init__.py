@@ -1,4 +1,4 @@
-"""Attention over extents and linear layers: in C++ for speed, and in torch as the reference and the fallback."""
+"""Attention over extents and linear layers: in C++ and Triton for speed, and in torch as the fallback."""
 
 from akv.system.kernels.build import BuildError
 from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout
@@ -7,6 +7,7 @@ from akv.system.kernels.native_attention import NativeAttention
 from akv.system.kernels.native_decoder import NativeDecoder
 from akv.system.kernels.native_linear import NativeLinear
 from akv.system.kernels.torch_attention import TorchAttention, rotate
+from akv.system.kernels.triton_attention import TritonAttention
 
 __all__ = [
     "Attend",
@@ -19,5 +20,6 @@ __all__ = [
     "NativeDecoder",
     "NativeLinear",
     "TorchAttention",
+    "TritonAttention",
     "rotate",
 ]

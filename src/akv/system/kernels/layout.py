@@ -27,6 +27,10 @@ class AttentionShape:
         angles = np.outer(distances, self.frequencies)
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
 
+    def entry_bytes(self, dtype: torch.dtype) -> int:
+        """One token's keys and values, in all layers."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -35,3 +39,4 @@ class Layout:
     slots: Ints  # [rows]: where each row's key and value go
     segments: Ints  # [segments, 2]: how many rows and how many extents each has
     extents: Ints  # [extents, 3]: first slot, length, and how far its keys have moved since they were computed
+    positions: Ints | None = None  # [rows]: only sliding windows need them

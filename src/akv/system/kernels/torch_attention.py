@@ -20,24 +20,30 @@ class _Segment:
 
 
 class TorchAttention:
-    def __init__(self, shape: AttentionShape, capacity: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: AttentionShape, capacity: int, dtype: torch.dtype, device: torch.device | str = "cpu"
+    ) -> None:
         self.shape = shape
-        self._entries = torch.empty(shape.layers, 2, shape.kv_heads, capacity, shape.head_dim, dtype=dtype)
+        entries = (shape.layers, 2, shape.kv_heads, capacity, shape.head_dim)
+        self._entries = torch.empty(entries, dtype=dtype, device=device)
 
     def bind(self, layout: Layout) -> Attend:
-        return partial(self._attend, torch.from_numpy(layout.slots), list(self._segments(layout)))
+        return partial(self._attend, self._tensor(layout.slots), list(self._segments(layout)))
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, device=self._entries.device)
 
     def _segments(self, layout: Layout) -> Iterator[_Segment]:
         row = extent = 0
         for rows, extent_count in layout.segments.tolist():
             first_slots, lengths, shifts = layout.extents[extent : extent + extent_count].T
             spans = [slice(first, first + length) for first, length in zip(first_slots, lengths, strict=True)]
-            slots = spans[0] if len(spans) == 1 else torch.from_numpy(np.r_[*spans])
-            turns = torch.from_numpy(self.shape.turns(shifts).repeat(lengths, axis=0)) if shifts.any() else None
+            slots = spans[0] if len(spans) == 1 else self._tensor(np.r_[*spans])
+            turns = self._tensor(self.shape.turns(shifts).repeat(lengths, axis=0)) if shifts.any() else None
             mask = None
             if rows > 1:
                 keys = int(lengths.sum())
-                mask = torch.full((rows, keys), -torch.inf, dtype=self._entries.dtype).triu(keys - rows + 1)
+                mask = self._entries.new_full((rows, keys), -torch.inf).triu(keys - rows + 1)
                 mask = mask.repeat(self.shape.heads // self.shape.kv_heads, 1)
             yield _Segment(slice(row, row + rows), slots, turns, mask)
             row, extent = row + rows, extent + extent_count

@@ -1,0 +1,72 @@
+"""Puts a model on a GPU, and proves there that it computes what it should."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of
+from akv.system.engine.cuda import Gpu
+from akv.system.engine.graphs import Graphs
+from akv.system.engine.modules import Modules
+from akv.system.engine.request import ModelError
+from akv.system.engine.runner import Forward
+from akv.system.kernels import AttentionShape, Layout, TorchAttention, TritonAttention
+
+CHUNK_TOKENS = 2048  # of prompts in a step: fewer would leave the GPU waiting for Python
+_WORKING_BYTES = 2**30  # for activations, graphs and the libraries' own needs
+_LEAST_CACHE_TOKENS = 4096
+
+
+def prepare(model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int | None) -> tuple[Forward, int, str]:
+    """The checked model, the size of its cache, and a description. The model is of no other use afterwards."""
+    if (needed := model.get_memory_footprint() + _WORKING_BYTES) > (free := gpu.free_bytes()):
+        raise ModelError(f"it needs {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} GiB are free")
+    model.to(gpu.device)
+    shape, probe = shape_of(model, window), Probe(model)
+    capacity = _capacity(shape.entry_bytes(model.dtype), gpu.free_bytes() - _WORKING_BYTES, window, cache_tokens)
+    slots = max(capacity, PROBE_TOKENS)
+
+    forward: Forward
+    if kernels == "torch":
+        forward, running = Modules(model, TorchAttention(shape, slots, model.dtype, gpu.device)), "torch kernels"
+    else:
+        check_kernel(shape, model.dtype, gpu)
+        attention = TritonAttention(shape, slots, model.dtype, gpu.device, gpu.processors)
+        forward, running = Modules(model, attention), "Triton kernels"
+        if Graphs.supports(model.config):
+            forward, running = Graphs(forward, attention, gpu.capture), "Triton kernels, graphs"
+    probe.check(forward)
+    return forward, capacity, f"CUDA, {gpu.name}, {running}"
+
+
+@torch.inference_mode()
+def check_kernel(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu) -> None:
+    """Against float32 on the CPU, in what the probe does not reach: shifts, long extents, shared-out keys."""
+    shape, scale = replace(shape, layers=1), shape.head_dim**-0.5
+    generator = torch.Generator().manual_seed(0)
+    keys, values = torch.randn(2, 400, shape.kv_heads, shape.head_dim, generator=generator).to(dtype)
+    queries = 2 * torch.randn(400, shape.heads, shape.head_dim, generator=generator).to(dtype)
+    ours = TritonAttention(shape, 400, dtype, gpu.device, gpu.processors)
+    plain = TorchAttention(shape, 400, torch.float32)
+    earlier = [(70, 130, -100_000), (3, 1, -7), (0, 200, -1)]
+    for layout in (
+        Layout(np.arange(200), np.array([(200, 1)]), np.array([(0, 200, 0)])),
+        Layout(np.arange(200, 220), np.array([(20, 4)]), np.array([*earlier, (200, 20, 0)])),
+        Layout(np.arange(220, 222), np.array([(1, 4), (1, 1)]), np.array([*earlier, (220, 1, 0), (221, 1, 0)])),
+    ):
+        q, k, v = (tensor[layout.slots] for tensor in (queries, keys, values))
+        got = ours.bind(layout)(0, q.to(gpu.device), k.to(gpu.device), v.to(gpu.device), scale).float().cpu()
+        expected = plain.bind(layout)(0, q.float(), k.float(), v.float(), scale)
+        error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+        if not error <= (1e-4 if dtype == torch.float32 else 5e-2):
+            raise ModelError(f"the Triton kernel's attention differs from torch's by {error:.2%}")
+
+
+def _capacity(entry_bytes: int, room_bytes: int, window: int, cache_tokens: int | None) -> int:
+    fitting = max(0, room_bytes) // entry_bytes
+    capacity = cache_tokens or max(min(window, _LEAST_CACHE_TOKENS), min(16 * window, fitting * 9 // 10))
+    if capacity > fitting:
+        raise ModelError(f"a cache of {capacity:,} tokens does not fit in its free memory, which holds {fitting:,}")
+    return capacity
