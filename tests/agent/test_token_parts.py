@@ -135,11 +135,12 @@ def test_the_models_counter_counts_as_the_server_does(tiny_folder, tiny_url):
         ({"reasoning_effort": "low"}, "low"),
         ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "medium"}}, "medium"),
         ({"enable_thinking": False}, "False"),
+        ({"chat_template_kwargs": {"preserve_thinking_history": True}}, ""),
     ],
 )
 def test_the_models_counter_gives_the_template_the_requests_settings(tmp_path, settings, written):
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = "{{ reasoning_effort }}{{ enable_thinking }}" + TEMPLATE
+    tokenizer.chat_template = "{{ reasoning_effort }}{{ enable_thinking }}{{ preserve_thinking_history }}" + TEMPLATE
     tokenizer.save_pretrained(tmp_path)
     layout = ModelTokenCounter(tmp_path).message_layout([{"role": "user", "content": "hi"}], (), **settings)
     assert layout == ChatMessageTokenLayout((len(written + "<user\nhi>\n"),), len("<assistant\n"))

@@ -37,6 +37,7 @@ class ModelTokenCounter:
         settings = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
         variables = {name: value for name, value in settings.items() if value is not None}
         variables |= chat_template_kwargs or {}
+        variables.pop("preserve_thinking_history", None)  # it is for the server, which keeps it from the template
         prompt = self._renderer.render(messages, tools, chat_template_kwargs=variables, stable=True)
         ends = tuple(prompt.message_ends)
         return ChatMessageTokenLayout(ends, len(prompt.tokens) - ends[-1])
