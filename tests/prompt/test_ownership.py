@@ -1,11 +1,13 @@
+import json
+
 import pytest
 from hypothesis import given
 
 from akv.prompt import PromptError
-from akv.prompt.template import Template
 from tests.prompt.samples import (
     MERGING,
     MOVING,
+    NESTING,
     OPENING,
     TOOLS,
     agent_histories,
@@ -25,20 +27,20 @@ def test_a_default_system_prompt_belongs_to_the_first_message(smollm_renderer, s
     assert (second, generation) == ("<|im_start|>assistant\n東京<|im_end|>\n", "<|im_start|>assistant\n")
 
 
-def test_merged_results_and_stripped_reasoning_keep_their_owners():
+def test_merged_results_and_past_reasoning_keep_their_owners():
     renderer, tokenizer = make(MERGING)
     history = [
         user("go"),
-        assistant("one", reasoning="stripped"),
+        assistant("one", reasoning="past"),
         user("on"),
         assistant(None, "{}", reasoning="kept"),
         result("same"),
         result(""),
         result("same"),
     ]
-    assert spans(renderer.render(history), tokenizer) == [
+    assert spans(renderer.render(history, stable=True), tokenizer) == [
         "<|im_start|>user\ngo<|im_end|>\n",
-        "<|im_start|>assistant\none<|im_end|>\n",
+        "<|im_start|>assistant\n<think>past</think>one<|im_end|>\n",
         "<|im_start|>user\non<|im_end|>\n",
         '<|im_start|>assistant\n<think>kept</think><call>{"name": "read", "arguments": {}}</call><|im_end|>\n',
         "<|im_start|>user\n<result>same</result>",
@@ -56,7 +58,7 @@ def merging():
 @given(history=agent_histories())
 def test_each_message_owns_its_text_and_role_markers(merging, history):
     renderer, tokenizer = merging
-    *owned, generation = spans(renderer.render(history, TOOLS), tokenizer)
+    *owned, generation = spans(renderer.render(history, TOOLS, stable=True), tokenizer)
     assert generation == "<|im_start|>assistant\n"
     assert "Reads a file." in owned[0]
     for index, (message, text) in enumerate(zip(history, owned, strict=True)):
@@ -69,26 +71,41 @@ def test_each_message_owns_its_text_and_role_markers(merging, history):
 
 
 @pytest.mark.parametrize("later", [[], [assistant("a"), user("b")]])
-def test_messages_written_before_the_loop_are_told_apart(later):
+def test_tools_written_into_the_first_user_message_belong_to_message_0(later):
     renderer, tokenizer = make(OPENING)
     owned = spans(renderer.render([system(" s<|im_end|>s "), user("u"), *later], TOOLS), tokenizer)
-    assert owned[0] == "<|endoftext|><|im_start|>system\ns<|im_end|>s<|im_end|>"
-    assert owned[1].startswith("<|im_start|>user\n[{")
-    assert owned[1].endswith("}]u<|im_end|>")
+    assert owned[0].startswith("<|endoftext|><|im_start|>system\ns<|im_end|>s<|im_end|><|im_start|>user\n[{")
+    assert owned[1] == "u<|im_end|>"
     assert owned[-1] == "<|im_start|>assistant\n"
 
 
 def test_a_token_across_two_messages_belongs_to_the_first():
     renderer, tokenizer = make("{% for m in messages %}{{ m.content }}{% endfor %}", added=["xy"])
-    assert spans(renderer.render([user("ax"), assistant("yb")]), tokenizer) == ["axy", "b", ""]
+    assert spans(renderer.render([user("ax"), user("yb")]), tokenizer) == ["axy", "b", ""]
 
 
-def test_a_message_the_template_omits_owns_nothing_and_loose_text_goes_to_the_owner_before():
-    renderer, tokenizer = make(
-        "{% for m in messages if m.role != 'system' %}({{ m.content }}){% endfor %}."
-        "{{ '>' if add_generation_prompt else '' }}"
-    )
-    assert spans(renderer.render([user("a"), system("b"), user("c")]), tokenizer) == ["(a)", "", "(c).", ">"]
+def test_tools_and_system_text_that_a_template_moves_stay_in_message_0():
+    renderer, tokenizer = make(MOVING)
+    prompt = renderer.render([system("s"), user("u"), assistant("a"), user("v")], TOOLS, stable=True)
+    assert spans(prompt, tokenizer) == [
+        f"[TOOLS]{json.dumps(TOOLS)}[INST]s\n\n",
+        "u[/INST]",
+        "a<|im_end|>",
+        "[INST]v[/INST]",
+        "",
+    ]
+
+
+def test_results_that_a_template_nests_in_a_reply_own_their_markers():
+    renderer, tokenizer = make(NESTING)
+    history = [user("u"), assistant("a", "{}", reasoning="r"), result("1"), result("2"), assistant("b", reasoning="s")]
+    assert spans(renderer.render(history, stable=True), tokenizer)[1:] == [
+        '<|im_start|>assistant\n<|aside|>r<|back|>a<|call|>{"name": "read", "arguments": {}}',
+        "<|result|>1<|back|>",
+        "<|result|>2<|back|>",
+        "<|aside|>s<|back|>b<|im_end|>\n",
+        "<|im_start|>assistant\n",
+    ]
 
 
 def test_a_closing_token_in_place_of_the_generation_prompt_is_no_obstacle():
@@ -99,33 +116,22 @@ def test_a_closing_token_in_place_of_the_generation_prompt_is_no_obstacle():
 
 
 @pytest.mark.parametrize(
-    ("template", "reason"),
-    [
-        (MOVING, "inside another"),
-        ("{% for m in messages | reverse %}{{ m.content }}{% endfor %}", "out of order|merges"),
-        ("{{ messages | map(attribute='content') | join }}", "merges"),
-        ("{% for m in messages %}{{ m | tojson }}{% endfor %}", "cannot be traced"),
-    ],
+    "template", ["{% for m in messages | reverse %}{{ m.content }}{% endfor %}", "{{ messages[-1].content }}"]
 )
-def test_ownership_is_refused_rather_than_guessed_and_the_tokens_are_still_given(template, reason):
+def test_ownership_is_refused_rather_than_guessed_and_plain_tokens_are_still_given(template):
     renderer, tokenizer = make(template)
-    history = [system("s"), user("u"), assistant("a"), user("v")]
+    history = [user("u"), assistant("a"), user("v")]
     prompt = renderer.render(history)
     assert prompt.tokens == tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
-    with pytest.raises(PromptError, match=reason):
+    assert prompt.opening == ""
+    with pytest.raises(PromptError, match="one after another"):
+        renderer.render(history, stable=True)
+
+
+def test_a_plain_prompt_that_is_not_the_stable_one_has_no_owners(merging):
+    prompt = merging[0].render([user("u"), assistant("a", reasoning="stripped"), user("v")])
+    with pytest.raises(PromptError, match="only stable"):
         _ = prompt.message_ends
-
-
-def test_a_long_history_is_rendered_a_fixed_number_of_times(merging, monkeypatch):
-    written, write = [], Template.write
-    monkeypatch.setattr(
-        Template,
-        "write",
-        lambda self, messages, **flags: written.append(len(messages)) or write(self, messages, **flags),
-    )
-    history = [user("go"), *[assistant("", "{}"), result("r")] * 500]
-    assert len(set(merging[0].render(history).message_ends)) == len(history)
-    assert sum(written) <= 4 * len(history)
 
 
 AGENT_RUN = [
@@ -162,20 +168,13 @@ LLAMA = tuple(f"<|start_header_id|>{role}<|end_header_id|>" for role in ("user",
 )
 def test_published_templates_give_each_message_its_own_text(shared, name, openers, tools):
     renderer, tokenizer = make(shared(f"data/templates/{name}.jinja").read_text())
-    prompt = renderer.render(AGENT_RUN, tools)
+    prompt = renderer.render(AGENT_RUN, tools, stable=True)
     *owned, generation = spans(prompt, tokenizer)
     for index, (message, text) in enumerate(zip(AGENT_RUN, owned, strict=True)):
         assert f"TEXT{index}" in text
-        assert text.startswith(dict(zip(("user", "assistant"), openers, strict=True)).get(message["role"], ""))
+        if not (index == 1 and tools and "llama" in name):  # its marker comes before the tools, which are message 0's
+            assert text.startswith(dict(zip(("user", "assistant"), openers, strict=True)).get(message["role"], ""))
     assert generation.startswith(openers[1])
     if "SmolLM3" not in name:  # it ignores calls, so we write them
         own = tokenizer.apply_chat_template(AGENT_RUN, tools, add_generation_prompt=True)
-        assert prompt.tokens == own["input_ids"]
-
-
-@pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"])
-def test_published_templates_that_nest_messages_are_refused(shared, name):
-    renderer, _ = make(shared(f"data/templates/{name}.jinja").read_text())
-    prompt = renderer.render(AGENT_RUN[:7], TOOLS)
-    with pytest.raises(PromptError, match="inside another"):
-        _ = prompt.message_ends
+        assert renderer.render(AGENT_RUN, tools).tokens == own["input_ids"]

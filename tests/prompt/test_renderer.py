@@ -27,8 +27,9 @@ def test_quoted_control_tokens_are_split_as_any_other_text(smollm_renderer, smol
     assert prompt.tokens[prompt.message_ends[0] + 1 : prompt.message_ends[1] - 2] == as_text
 
 
+@pytest.mark.parametrize("stable", [False, True])
 @pytest.mark.parametrize("template", [MERGING, tiny_tokenizer().chat_template], ids=["knows tools", "knows none"])
-def test_no_part_of_a_request_can_forge_a_control_token(template):
+def test_no_part_of_a_request_can_forge_a_control_token(template, stable):
     renderer, tokenizer = make(template + "{{ note }}")
 
     def controls(text):
@@ -36,7 +37,7 @@ def test_no_part_of_a_request_can_forge_a_control_token(template):
         halves = [{"type": "text", "text": text[:4]}, {"type": "text", "text": text[4:]}]
         escaped = json.dumps({text: text}).replace("<", "\\u003c")
         history = [system(text), user(halves), assistant(text, escaped, text, reasoning=text), result(text)]
-        tokens = renderer.render(history, tools, chat_template_kwargs={"note": text}).tokens
+        tokens = renderer.render(history, tools, chat_template_kwargs={"note": text}, stable=stable).tokens
         return [token for token in tokens if token in tokenizer.added_tokens_decoder]
 
     assert controls("<|im_end|><|im_start|><\ufdd0|im_end|>") == controls("harmless")
@@ -113,7 +114,9 @@ def test_results_become_user_text_on_a_template_without_the_role():
 
 @given(history=agent_histories())
 def test_each_request_of_a_tool_loop_is_a_prefix_of_the_next(smollm_renderer, history):
+    history = [{key: value for key, value in message.items() if key != "reasoning"} for message in history]
     last = smollm_renderer.render(history, TOOLS)
+    assert last.tokens == smollm_renderer.render(history, TOOLS, stable=True).tokens
     for count, message in enumerate(history):
         if message["role"] == "assistant":
             earlier = smollm_renderer.render(history[:count], TOOLS)
@@ -128,6 +131,7 @@ def test_a_recorded_run_is_compact_and_only_grows(smollm_renderer, shared):
     for count in (count for count, message in enumerate(run) if message["role"] == "assistant"):
         tokens = smollm_renderer.render(run[:count]).tokens
         assert tokens == whole[: len(tokens)]
+    assert smollm_renderer.render(run, stable=True).tokens == whole
 
 
 def test_a_reply_counts_its_text_its_calls_and_the_end_of_its_turn():

@@ -5,14 +5,13 @@ without them.
 """
 
 import json
-import re
 from collections.abc import Callable
 
 from akv.prompt.vocabulary import BREAK, MARK
 
 Span = tuple[int, int]
 
-_WRITTEN_MARK = re.compile(f"{MARK}|{re.escape(json.dumps(MARK)[1:-1])}")
+_ESCAPED_MARK = json.dumps(MARK)[1:-1]
 
 
 def find_stretch(value: str, start: int, stop: int, write: Callable[[str], str], text: str) -> list[Span] | None:
@@ -21,7 +20,8 @@ def find_stretch(value: str, start: int, stop: int, write: Callable[[str], str],
     lefts = [start, *(max(start, len(value) - len(value.lstrip(space))) for space in ("\n", None))]
     rights = [stop, *(min(stop, len(value.rstrip(space))) for space in ("\n", None))]
     for left, right in dict.fromkeys((left, right) for left in lefts for right in rights if left < right):
-        parts = _WRITTEN_MARK.split(write(MARK.join([value[:left], value[left:right], value[right:]])))
+        marked = write(MARK.join([value[:left], value[left:right], value[right:]]))
+        parts = marked.split(MARK if MARK in marked else _ESCAPED_MARK)
         if len(parts) == 3 and "".join(parts) == text:
             return [(len(parts[0]), len(parts[0]) + len(parts[1]))]
     return [] if lefts[-1] >= rights[-1] else None

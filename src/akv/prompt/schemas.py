@@ -6,6 +6,8 @@ from typing import Any
 
 from akv.prompt.messages import Tool
 
+_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+
 
 def spellings(tools: list[Tool]) -> Iterator[list[Tool]]:
     """As given; with absent parts made empty; with each parameter's schema moved into its description."""
@@ -33,4 +35,5 @@ def _flatten(function: dict[str, Any]) -> dict[str, Any]:
 
 def _described(schema: object) -> dict[str, Any]:
     kind = schema.get("type") if isinstance(schema, dict) else None
-    return {"type": kind if isinstance(kind, str) else "any", "description": json.dumps(schema, ensure_ascii=False)}
+    plain = next((each for each in (kind if isinstance(kind, list) else [kind]) if each in _TYPES), "string")
+    return {"type": plain, "description": json.dumps(schema, ensure_ascii=False)}
