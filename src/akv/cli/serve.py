@@ -1,13 +1,15 @@
-"""`akv serve`: one model behind an OpenAI-compatible server."""
+"""`akv serve`: one model behind OpenAI's and Anthropic's APIs."""
 
 import argparse
 import contextlib
+import datetime
 import logging
 import os
 import socket
 import sys
 from collections.abc import Callable
 
+from akv.agent.language import Policy, PolicyError, load_policy
 from akv.cli.errors import CommandError
 
 SUMMARY = "Serve a model over HTTP, with drop and reposition."
@@ -18,6 +20,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=_integer(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
+    parser.add_argument(
+        "--policy",
+        default="full",
+        help="what to drop from requests that bring no operations: auto, rolling:keep=12, a TOML file... "
+        "(default: %(default)s, which drops nothing)",
+    )
+    parser.add_argument("--served-model-name", metavar="NAME", help="what replies call the model (default: MODEL)")
+    parser.add_argument("--tool-call-parser", metavar="FAMILY", help="how calls are written (default: the template's)")
+    parser.add_argument("--reasoning-parser", metavar="FAMILY", help="how reasoning is written (default: the same)")
+    parser.add_argument(
+        "--date",
+        type=datetime.date.fromisoformat,
+        metavar="YYYY-MM-DD",
+        help="the date that a template prints in a stable rendering (default: the day the server starts)",
+    )
+    parser.add_argument(
+        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto is cuda where it works (default: auto)"
+    )
+    parser.add_argument("--quantize", choices=("int8",), help="store the weights in 8 bits, on the CPU")
     parser.add_argument(
         "--dtype",
         choices=("bfloat16", "float32"),
@@ -32,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto is native where it compiles, otherwise torch (default: %(default)s)",
     )
     parser.add_argument("--threads", type=_integer(1), metavar="N", help="how many threads compute")
+    parser.add_argument(
+        "--disable-drop-aware-eviction",
+        action="store_true",
+        help="keep a conversation's dropped entries as long as its active ones, for comparison",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,34 +66,54 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        policy = load_policy(arguments.policy)
+    except PolicyError as error:
+        raise CommandError(f"--policy: {error}") from error
     with _listen(arguments.host, arguments.port) as listener:
-        _serve(arguments, listener)
+        _serve(arguments, policy, listener)
     return 0
 
 
-def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
+def _serve(arguments: argparse.Namespace, policy: Policy, listener: socket.socket) -> None:
     from akv.prompt import PromptError, Renderer
+    from akv.prompt.replies import Replies
     from akv.system.api import Chat, run_server
     from akv.system.engine import ModelError, Worker, load_engine
 
     try:
         # Programs read the address from the first line of our output, so no library may print before it.
         with contextlib.redirect_stdout(sys.stderr):
-            renderer = Renderer.load(arguments.model)
+            renderer = Renderer.load(arguments.model, arguments.date)
+            replies = Replies(
+                renderer, tool_call_parser=arguments.tool_call_parser, reasoning_parser=arguments.reasoning_parser
+            )
             engine = load_engine(
                 arguments.model,
+                device=arguments.device,
                 dtype=arguments.dtype,
+                quantize=arguments.quantize,
                 kernels=arguments.kernels,
                 cache_tokens=arguments.kv_cache_tokens,
                 threads=arguments.threads,
-                stop_tokens=renderer.stop_tokens,
+                stop_tokens=[*renderer.stop_tokens, *replies.stop_tokens],
             )
     except (PromptError, ModelError) as error:
         raise CommandError(str(error)) from error
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-    line = f"Serving {arguments.model} at http://{host}:{listener.getsockname()[1]}/v1 ({engine.description})"
+    settings = f"{engine.description}; {replies.description}; policy {policy}"
+    line = f"Serving {arguments.model} at http://{host}:{listener.getsockname()[1]}/v1 ({settings})"
     with contextlib.closing(Worker(engine)) as worker:
-        chat = Chat(arguments.model, engine.window, renderer, worker)
+        chat = Chat(
+            arguments.model,
+            engine.window,
+            renderer,
+            worker,
+            name=arguments.served_model_name,
+            replies=replies,
+            policy=policy,
+            cache_tokens=engine.scheduler.cache.capacity,
+        )
         run_server(chat, listener, on_ready=lambda: print(line, flush=True))
 
 

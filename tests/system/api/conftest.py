@@ -1,20 +1,23 @@
-"""The real application and HTTP server in front of a scripted engine, for what a model cannot be made to do."""
+"""The real application and HTTP server: in front of the real engine, and of a scripted one that can stall or fail."""
 
 import queue
-import socket
 import threading
 from types import SimpleNamespace
 
-import httpx2
+import anthropic
+import openai
 import pytest
-import uvicorn
 
 from akv.prompt import Renderer
-from akv.system.api import Chat, create_app
-from akv.system.engine import Update
+from akv.system.api import Chat
+from akv.system.engine import Update, Usage
+from tests.puppet import listening, serve_puppet
+from tests.system.api.dialects import ChatAgent, MessagesAgent, ResponsesAgent
+from tests.system.api.wire import connect
 from tests.tiny import tiny_tokenizer
 
-USAGE = SimpleNamespace(
+SDK_SETTINGS = {"api_key": "none", "max_retries": 0, "timeout": 60, "_strict_response_validation": True}
+USAGE = Usage(
     cached_tokens=1, repos_tokens=2, drop_skipped_tokens=3, computed_tokens=4, history_tokens=10, active_tokens=7
 )
 
@@ -49,15 +52,8 @@ class ScriptedWorker:
 @pytest.fixture(scope="session")
 def scripted_server():
     worker = ScriptedWorker()
-    chat = Chat("maker/tiny", 2048, Renderer(worker.tokenizer), worker)
-    server = uvicorn.Server(uvicorn.Config(create_app(chat), log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        with httpx2.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as client:
-            yield worker, client
-        server.should_exit = True
-        thread.join()
+    with listening(Chat("maker/tiny", 2048, Renderer(worker.tokenizer), worker)) as url, connect(url) as client:
+        yield worker, client
 
 
 @pytest.fixture
@@ -69,3 +65,46 @@ def worker(scripted_server):
 @pytest.fixture
 def client(scripted_server, worker):
     return scripted_server[1]
+
+
+@pytest.fixture(scope="session")
+def puppet_server(tmp_path_factory):
+    with serve_puppet(tmp_path_factory.mktemp("puppet"), window=8192) as puppet:
+        yield puppet
+
+
+@pytest.fixture
+def puppet(puppet_server):
+    """The real engine, saying what it is told to. Each test starts with nothing of its own in the cache."""
+    puppet_server.reset()
+    return puppet_server
+
+
+@pytest.fixture(scope="session")
+def http(puppet_server):
+    with connect(puppet_server.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def openai_sdk(puppet_server):
+    with openai.OpenAI(base_url=f"{puppet_server.url}/v1", **SDK_SETTINGS) as sdk:
+        yield sdk
+
+
+@pytest.fixture(scope="session")
+def anthropic_sdk(puppet_server):
+    with anthropic.Anthropic(base_url=puppet_server.url, **SDK_SETTINGS) as sdk:
+        yield sdk
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def streamed(request):
+    return request.param
+
+
+@pytest.fixture(params=[ChatAgent, ResponsesAgent, MessagesAgent])
+def agent(request, streamed, puppet, openai_sdk, anthropic_sdk):
+    agent = request.param(anthropic_sdk if request.param is MessagesAgent else openai_sdk, streamed=streamed)
+    agent.hear("Read the files.")
+    return agent

@@ -14,7 +14,7 @@ def test_operations_reach_the_engine_at_token_indices_in_order(client, worker):
     assert worker.next_job().request.operations == [
         Operation(ENDS[0], (), reposition=True),
         Operation(ENDS[2], ((ENDS[0], ENDS[1]),)),
-        Operation(ENDS[3], ((ENDS[2], ENDS[3]), (0, ENDS[0])), reposition=True),
+        Operation(ENDS[3], ((0, ENDS[0]), (ENDS[2], ENDS[3])), reposition=True),
     ]
 
 
@@ -23,6 +23,7 @@ def test_operations_reach_the_engine_at_token_indices_in_order(client, worker):
     [
         ({"cache": {"drop": {"2": [1]}, "reposition": [2]}}, {"drop_message": {"2": [1]}, "reposition": [2]}),
         ({"cache": {"reposition": [2]}, "drop_message": {}, "drop_rule": None}, {"reposition": [2], "cache": {}}),
+        ({"drop_rule": {"type": "message_drop", "drop_messages": {"2": [1]}}}, {"drop_message": {"2": [1]}}),
         ({"drop_message": {"2": [1], "02": [0]}}, {"drop_message": {"2": [1, 0]}}),
         ({"drop_message": [], "reposition": {}, "cache": None, "tools": [], "stop": None, "seed": None}, {}),
         ({"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}}, {}),
@@ -75,13 +76,19 @@ def message(**fields):
         ({"cache": {"drops": {"2": [1]}}}, "cache.drops"),
         ({"cache": {"drop": {"2": [1]}}, "reposition": [2]}, "cache"),
         ({"cache_policy": "full", "reposition": [2]}, "cache_policy"),
-        ({"cache_policy": "auto"}, "cache_policy"),
+        ({"cache_policy": "roling"}, "cache_policy"),
+        ({"cache_policy": "pyproject.toml"}, "cache_policy"),
+        ({"cache_policy": "auto:window=64,reserve=64"}, "cache_policy"),
+        ({"cache_policies": "auto"}, "cache_policies"),
+        ({"drop_rule": {"type": "message_drop"}, "drop_message": {"2": [1]}}, "drop_rule"),
+        ({"drop_rule": {"type": "message_drop", "drop_messages": {"1": [2]}}}, "drop_rule.drop_messages"),
+        ({"drop_rule": {"type": "message_drop", "force": True}}, "drop_rule.force"),
         ({"drop_rule": {"type": "thinking_drop"}}, "drop_rule"),
         ({"cache_salt": 1}, "cache_salt"),
         ({"n": 2}, "n"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"logit_bias": {"5": 100}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"temperature": -1}, "temperature"),
@@ -96,10 +103,6 @@ def message(**fields):
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
-        (
-            message(reasoning="r") | {"chat_template_kwargs": {"preserve_thinking_history": True}},
-            "chat_template_kwargs.preserve_thinking_history",
-        ),
         ({"messages": []}, "messages"),
         ({"messages": ["hello"]}, "messages[0]"),
         (message(role="function"), "messages[1].role"),
@@ -136,6 +139,7 @@ def test_strange_values_are_never_a_server_error(client, field, value):
         ("POST", ROUTE, b"[]", 400, "invalid_json"),
         ("POST", ROUTE, b'{"a": "\xff"}', 400, "invalid_json"),
         pytest.param("POST", ROUTE, b"[" * 100_000, 400, "invalid_json", id="nested"),
+        ("POST", "/v1/responses", b"{", 400, "invalid_json"),
         ("GET", ROUTE, None, 405, "method_not_allowed"),
         ("POST", "/v1/embeddings", b"{}", 404, "not_found"),
         ("GET", "/v1/models/other", None, 404, "model_not_found"),

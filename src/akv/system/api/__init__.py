@@ -1,4 +1,4 @@
-"""HTTP in front of an engine. Each dialect is a subpackage that translates to and from `chat.ChatRequest`."""
+"""HTTP in front of an engine. Each dialect is a subpackage that translates to and from `plan.ChatRequest`."""
 
 from akv.system.api.app import create_app
 from akv.system.api.chat import Chat

@@ -21,6 +21,11 @@ class Fields(BaseModel):
         return {key: value for key, value in given.items() if value not in (None, [], {})}
 
 
+def as_text_parts(content: object) -> object:
+    """For a `BeforeValidator`: content may be a string in place of a list with one part."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 _Body = TypeVar("_Body", bound=Fields)
 
 
@@ -32,12 +37,17 @@ def parse_body(model: type[_Body], body: bytes) -> _Body:
         raise ApiError(f"The request body is not valid JSON: {error}.", code="invalid_json") from error
     if not isinstance(given, dict):
         raise ApiError("The request body must be a JSON object.", code="invalid_json")
+    return validate(model, given)
+
+
+def validate(model: type[_Body], given: object, field: str = "") -> _Body:
+    """`field` is where `given` lies in the request."""
     try:
         return model.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"] if step != "[key]")
-        field = "".join(steps).removeprefix(".")
+        field = (field + "".join(steps)).removeprefix(".")
         complaint = {"missing": "Must be given, and not be empty", "model_type": "Input should be an object"}.get(
             first["type"], first["msg"]
         )

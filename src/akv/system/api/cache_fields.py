@@ -1,14 +1,19 @@
 """The fields that AKV adds to a request, which are the same in every dialect."""
 
 import re
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt
 
-from akv.system.api.body import Fields
+from akv.agent import PolicyError, parse_policy
+from akv.system.api.body import Fields, validate
+from akv.system.api.drop_rule import parse_drop_rule
 from akv.system.api.errors import ApiError, unsupported
+from akv.system.api.plan import CacheRequest
 from akv.system.api.schedule import Schedule
+from akv.system.api.transcript import Transcript
 
 _Drops = dict[str, list[NonNegativeInt] | None]
 _DECIMAL = re.compile("[0-9]{1,100}")  # bounded because `int` is
@@ -21,43 +26,80 @@ class _Cache(Fields):
     reposition: list[NonNegativeInt] = Field(default_factory=list)
 
 
+class _MessageDrop(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["message_drop"]
+    drop_messages: _Drops = Field(default_factory=dict)
+
+
 class CacheFields(Fields):
     model_config = ConfigDict(extra="allow")
 
     drop_message: _Drops = Field(default_factory=dict)
     reposition: list[NonNegativeInt] = Field(default_factory=list)
-    drop_rule: Any = None
+    drop_rule: dict[str, Any] = Field(default_factory=dict)
     cache: _Cache = _Cache()
     cache_policy: str = ""
     cache_salt: str = ""
 
-    def schedule(self, message_count: int) -> Schedule:
-        self._check_spelling()
-        if self.cache.drop or self.cache.reposition:
-            drops = _drops(self.cache.drop, "cache.drop", message_count)
-            return Schedule(drops, _repositions(self.cache.reposition, "cache.reposition", message_count))
-        drops = _drops(self.drop_message, "drop_message", message_count)
-        return Schedule(drops, _repositions(self.reposition, "reposition", message_count))
+    def cache_request(self, transcript: Transcript, *, stable: bool) -> CacheRequest:
+        spelling = self._spelling()
+        plain = CacheRequest(stable=stable, salt=self.cache_salt)
+        if spelling is None:
+            return plain
+        if spelling == "cache_policy":
+            try:
+                return replace(plain, policy=parse_policy(self.cache_policy))
+            except PolicyError as error:
+                raise ApiError(f"cache_policy: {error}", "cache_policy") from error
+        # The client has its own operations, even if none has come due, so the server's policy stays out of it.
+        own = replace(plain, policy=parse_policy("full"), schedule=transcript.to_chat(self._schedule(transcript)))
+        return self._with_rule(own, transcript) if self.drop_rule and not self._rule_drops_messages else own
 
-    def _check_spelling(self) -> None:
+    def _spelling(self) -> str | None:
         given = {
-            "drop_message": self.drop_message,
             "reposition": self.reposition,
-            "drop_rule": self.drop_rule is not None,
+            "drop_message": self.drop_message,
+            "drop_rule": self.drop_rule,
             "cache": self.cache.drop or self.cache.reposition,
             "cache_policy": self.cache_policy,
         }
         present = [name for name, value in given.items() if value]
-        if len(present) > 1 and present[-1] in ("cache", "cache_policy"):
-            raise ApiError(f"{present[-1]} cannot be used together with {present[0]}.", present[-1])
-        if self.drop_rule is not None:
-            raise unsupported("drop_rule", "use drop_message instead")
-        if self.cache_policy not in ("", "full"):
-            raise unsupported("cache_policy", "send the operations in drop_message and reposition instead")
+        if len(present) > 1 and present not in (["reposition", "drop_message"], ["reposition", "drop_rule"]):
+            raise ApiError(f"{present[-1]} cannot be used together with {present[-2]}.", present[-1])
         # Unknown fields are ignored, but a misspelt operation would then look as if it had run.
         for name in self.model_extra or ():
-            if name.startswith(("drop", "reposition")) and name != "drop_params":  # litellm's own
-                raise ApiError(f"{name} is not a field: the operations are drop_message and reposition.", name)
+            if name.startswith(("drop", "reposition", "cache_polic")) and name != "drop_params":  # litellm's own
+                raise ApiError(f"{name} is not a field: did you mean {', '.join(given)}?", name)
+        return present[-1] if present else None
+
+    @property
+    def _rule_drops_messages(self) -> bool:
+        return self.drop_rule.get("type") == "message_drop"
+
+    def _schedule(self, transcript: Transcript) -> Schedule:
+        count = transcript.own_count
+        if self.cache.drop or self.cache.reposition:
+            drops = _drops(self.cache.drop, "cache.drop", count)
+            return Schedule(drops, _repositions(self.cache.reposition, "cache.reposition", count))
+        if self._rule_drops_messages:
+            rule = validate(_MessageDrop, self.drop_rule, "drop_rule")
+            drops = _drops(rule.drop_messages, "drop_rule.drop_messages", count)
+        else:
+            drops = _drops(self.drop_message, "drop_message", count)
+        return Schedule(drops, _repositions(self.reposition, "reposition", count))
+
+    def _with_rule(self, request: CacheRequest, transcript: Transcript) -> CacheRequest:
+        if self.drop_rule.get("type") in ("text_drop", "keep_text_drop") and not transcript.is_chat:
+            raise unsupported("drop_rule.type", "rules that name text work on /v1/chat/completions")
+        rule = parse_drop_rule(self.drop_rule, transcript.messages)
+        if rule.plain:
+            return request
+        # A rule may bring a longer history. Its drops follow that history's last message, as must their reposition.
+        last, rule_last = len(transcript.messages) - 1, len(rule.messages) - 1
+        repositions = frozenset(rule_last if after == last else after for after in request.schedule.repositions)
+        return replace(request, rule=rule, schedule=Schedule(repositions=repositions))
 
 
 def _drops(given: _Drops, field: str, message_count: int) -> dict[int, list[int]]:

@@ -1,41 +1,47 @@
 """The core that every dialect calls: a chat request in, the pieces of a reply out. It knows no wire format."""
 
 import asyncio
+import contextlib
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from akv.agent.language import Policy, PolicyError
 from akv.prompt import PromptError, Renderer
+from akv.prompt.replies import Replies
 from akv.system.api.errors import ApiError
 from akv.system.api.overflow import overflow_error
+from akv.system.api.plan import ChatRequest, Plan, make_plan
 from akv.system.api.reply import Reply
-from akv.system.api.schedule import Schedule
-from akv.system.engine import Request, Sampling, TooLongError, Worker
-
-
-@dataclass(frozen=True, slots=True)
-class ChatRequest:
-    messages: Sequence[Mapping[str, Any]]  # as `Renderer.render` takes them
-    tools: Sequence[Mapping[str, Any]]
-    template_variables: Mapping[str, Any]
-    schedule: Schedule
-    sampling: Sampling
-    stop: Sequence[str]
-    salt: str
+from akv.system.engine import Request, TooLongError, Worker
 
 
 class Chat:
-    def __init__(self, model: str, window: int, renderer: Renderer, worker: Worker):
-        self.model = model
+    def __init__(
+        self,
+        model: str,
+        window: int,
+        renderer: Renderer,
+        worker: Worker,
+        *,
+        name: str | None = None,
+        replies: Replies | None = None,
+        policy: Policy | None = None,
+        cache_tokens: int | None = None,
+    ):
+        """`name` is what clients call the model, and `policy` runs on requests that bring no operations."""
+        self.model = name or model
         self.root = str(Path(model).resolve()) if Path(model).is_dir() else model
         self.window = window
         self.created_s = int(time.time())
         self._renderer = renderer
         self._worker = worker
-        self._replies: weakref.WeakSet[Reply] = weakref.WeakSet()
+        self._replies = replies or Replies(renderer)
+        self._policy = policy
+        self._policy_window = min(window, cache_tokens or window)  # active tokens must fit in the cache too
+        self._under_way: weakref.WeakSet[Reply] = weakref.WeakSet()
         self._closed = False
 
     def check_available(self) -> None:
@@ -44,11 +50,16 @@ class Chat:
         if not self._worker.alive:
             raise ApiError("The engine has stopped; the server's log says why.", code="unavailable", status=503)
 
+    def plan(self, request: ChatRequest) -> Plan:
+        """The tokens and operations of a request, which is not run. It blocks: call it off the event loop."""
+        with _blaming(request):
+            return make_plan(request, self._renderer, self._policy, self._policy_window)
+
     async def start(self, request: ChatRequest) -> Reply:
         """Raises `ApiError` for anything that is wrong with the request. The caller must cancel the reply."""
         self.check_available()
         reply = await asyncio.to_thread(self._submit, request, asyncio.get_running_loop())
-        self._replies.add(reply)
+        self._under_way.add(reply)
         if self._closed:
             reply.abort(_shutting_down())
         return reply
@@ -56,23 +67,33 @@ class Chat:
     def close(self) -> None:
         """Ends the replies under way with an error that clients retry, and refuses new ones."""
         self._closed = True
-        for reply in self._replies:
+        for reply in self._under_way:
             reply.abort(_shutting_down())
 
     def _submit(self, request: ChatRequest, loop: asyncio.AbstractEventLoop) -> Reply:
+        plan = self.plan(request)
+        opening = plan.prompt.opening
+        stop_tokens = {*self._renderer.stop_tokens, *self._replies.stop_tokens}
+        with _blaming(request):
+            guide = self._replies.guide(opening, request.tools, request.constraint, stop_tokens)
+        callable_tools = () if request.constraint.tool_choice == "none" else request.tools
+        parser = self._replies.parser(opening, callable_tools, request.stop)
+        sampling = replace(request.sampling, cut_to_fit=True) if plan.policy else request.sampling
+        tokens = Request(plan.prompt.tokens, plan.operations, sampling, request.cache.salt, guide=guide)
         try:
-            prompt = self._renderer.render(
-                request.messages, request.tools, chat_template_kwargs=request.template_variables
-            )
-            operations = request.schedule.on_tokens(prompt.message_ends) if request.schedule else []
-            if not prompt.tokens:
-                raise PromptError("The model's chat template writes nothing for these messages.", "messages")
-            tokens = Request(prompt.tokens, operations, request.sampling, request.salt)
-            return Reply(self._worker, tokens, self._renderer.vocabulary, request.stop, loop)
-        except PromptError as error:
-            raise ApiError(str(error), error.field) from error
+            return Reply(self._worker, tokens, plan, parser, self._renderer.vocabulary, loop)
         except TooLongError as error:
-            raise overflow_error(error, request.schedule) from error
+            raise overflow_error(error, plan, request.transcript.name) from error
+
+
+@contextlib.contextmanager
+def _blaming(request: ChatRequest) -> Iterator[None]:
+    try:
+        yield
+    except PromptError as error:
+        raise ApiError(str(error), request.own_fields.get(error.field or "", error.field)) from error
+    except PolicyError as error:
+        raise ApiError(f"cache_policy: {error}", "cache_policy") from error
 
 
 def _shutting_down() -> ApiError:

@@ -10,6 +10,11 @@ class ApiError(Exception):
         self.code = code
         self.status = status
 
+    def details(self) -> dict[str, str | None]:
+        """In OpenAI's shape."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"message": str(self), "type": kind, "param": self.field, "code": self.code}
+
 
 def unsupported(field: str, advice: str = "leave it out") -> ApiError:
     message = f"{field} would change the answer, and this server does not support it: {advice}."

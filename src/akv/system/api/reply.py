@@ -1,17 +1,21 @@
-"""One reply in the making: the engine's tokens, carried to the event loop and turned to text."""
+"""One reply in the making: the engine's tokens, carried to the event loop and parsed."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
-from akv.prompt import ReplyText, Vocabulary
+from akv.prompt import Vocabulary
+from akv.prompt.replies import Call, Delta, Reasoning, ReplyParser
 from akv.system.api.errors import ApiError
+from akv.system.api.plan import Plan
 from akv.system.engine import Request, Update, Usage, Worker
 
 _logger = logging.getLogger(__name__)
+
+Finish = Literal["end", "calls", "stop_string", "length"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,40 +28,45 @@ class Logprob:
 class Piece:
     """What one generated token adds to a reply."""
 
-    text: str  # empty while part of a character or of a stop string is held back
-    usage: Usage
-    output_tokens: int  # so far
-    finish_reason: Literal["stop", "length"] | None
+    deltas: Sequence[Delta]  # none while a character, a marker, a stop string or a call is unfinished
     logprob: Logprob | None
     top_logprobs: tuple[Logprob, ...]
 
 
 class Reply:
-    """An iterator of pieces, to be read on `loop`. Making it submits the request, which blocks: do that elsewhere."""
+    """To be read on `loop`. Making it submits the request, which blocks: do that elsewhere.
+
+    Its attributes describe the pieces that have been read.
+    """
 
     def __init__(
         self,
         worker: Worker,
         request: Request,
+        plan: Plan,
+        parser: ReplyParser,
         vocabulary: Vocabulary,
-        stop: Sequence[str],
         loop: asyncio.AbstractEventLoop,
     ):
+        self.plan = plan
+        self.output_tokens = 0
+        self.reasoning_tokens = 0
+        self.finish: Finish | None = None
+        self._usage: Usage | None = None
+        self._has_calls = False
+        self._parser = parser
         self._vocabulary = vocabulary
-        self._text = ReplyText(vocabulary, stop)
         self._loop = loop
         self._updates: asyncio.Queue[Update | BaseException] = asyncio.Queue()
-        self._output_tokens = 0
-        self._finished = False
         self.cancel = worker.submit(request, self._deliver)
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Piece:
-        if self._finished:
-            raise StopAsyncIteration
-        update = await self._updates.get()
+    async def next_piece(self, timeout_s: float | None = None) -> Piece | None:
+        """None if no token comes in time."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                update = await self._updates.get()
+        except TimeoutError:
+            return None
         if isinstance(update, ApiError):
             raise update
         if isinstance(update, BaseException):
@@ -70,20 +79,55 @@ class Reply:
         self.cancel()
         self._deliver(error)
 
+    @property
+    def stop_string(self) -> str | None:
+        return getattr(self._parser, "stop_string", None) if self.finish == "stop_string" else None
+
+    def input_usage(self) -> tuple[int, dict[str, int]]:
+        """The input tokens, and their details, which are empty until the first token.
+
+        Agents compact their history when the input nears the window, so one that does not know what was dropped is
+        told of the active context alone.
+        """
+        usage, derived = self._usage, self.plan.derived
+        if usage is None:
+            return self.plan.count_input(), {}
+        return usage.active_tokens if derived else usage.history_tokens, {
+            "cached_tokens": usage.reused_active_tokens if derived else usage.cached_tokens,
+            "repos_tokens": usage.repos_tokens,
+            "drop_skipped_tokens": usage.drop_skipped_tokens,
+            "computed_tokens": usage.computed_tokens,
+            "history_tokens": usage.history_tokens,
+            "active_tokens": usage.active_tokens,
+        }
+
+    def applied_operations(self) -> dict[str, object]:
+        """The field that every dialect adds to a reply for which operations ran."""
+        return {"cache_operations": self.plan.applied} if self.plan.applied else {}
+
     def _deliver(self, update: Update | BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
     def _piece(self, update: Update) -> Piece:
-        self._output_tokens += 1
-        text = "" if update.finish_reason == "stop" else self._text.add(update.token)
-        if update.finish_reason:
-            text += self._text.finish()
-        finish_reason = "stop" if self._text.stopped else update.finish_reason
-        if finish_reason:
-            self._finished = True
+        self._usage = update.usage
+        self.output_tokens += 1
+        deltas = [] if update.finish_reason == "stop" else self._parser.add(update.token)
+        if ended := update.finish_reason or self._parser.stopped:
+            deltas += self._parser.finish(cut=update.finish_reason == "length")
+        self._has_calls |= any(isinstance(delta, Call) for delta in deltas)
+        if any(isinstance(delta, Reasoning) for delta in deltas):
+            self.reasoning_tokens = self.output_tokens
+        if ended:
+            self.finish = self._why_it_ended(update)
             self.cancel()
         spell = self._vocabulary.token_bytes
         logprob = None if update.logprob is None else Logprob(spell(update.token), update.logprob)
-        top_logprobs = tuple(Logprob(spell(token), value) for token, value in update.top_logprobs)
-        return Piece(text, update.usage, self._output_tokens, finish_reason, logprob, top_logprobs)
+        return Piece(deltas, logprob, tuple(Logprob(spell(token), value) for token, value in update.top_logprobs))
+
+    def _why_it_ended(self, update: Update) -> Finish:
+        if update.finish_reason == "length" and not self._parser.stopped:
+            return "length"
+        if self._has_calls:
+            return "calls"
+        return "stop_string" if self._parser.stopped else "end"

@@ -2,15 +2,38 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from akv.system.api.reply import Reply
+from akv.system.api.errors import ApiError
+from akv.system.api.reply import Piece, Reply
+
+Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """One reply in a dialect's shapes. Streamed or not it takes the same pieces, so the two forms cannot differ."""
+
+    idle_s: float  # how long a stream may be silent
+
+    def add(self, piece: Piece) -> list[Json]:
+        """The events that a piece gives, with the opening ones if they are due and the closing ones after the last."""
+
+    def whole(self) -> Json: ...
+
+    def frame(self, event: Json) -> str:
+        """An event as the stream carries it."""
+
+    def keep_alive(self) -> str: ...
+
+    def ending(self, error: ApiError | None) -> str: ...
 
 
 def to_json(value: object) -> str:
@@ -18,13 +41,21 @@ def to_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def named_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
+
+
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, media_type="application/json")
 
 
-async def unless_disconnected(request: Request, reply: Reply, respond: Coroutine[Any, Any, Response]) -> Response:
-    """Awaits `respond`, and cancels `reply` unless a response comes of it. The request's body must have been read."""
-    responding = asyncio.create_task(respond)
+async def respond(request: Request, reply: Reply, writer: Writer, *, streamed: bool) -> Response:
+    """Cancels `reply` unless a response comes of it. The request's body must have been read."""
+    responding = asyncio.create_task(_streamed(reply, writer) if streamed else _whole(reply, writer))
     leaving = asyncio.create_task(_disconnected(request))
     try:
         await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -39,12 +70,44 @@ async def unless_disconnected(request: Request, reply: Reply, respond: Coroutine
         leaving.cancel()
 
 
+async def _whole(reply: Reply, writer: Writer) -> Response:
+    while not reply.finish and (piece := await reply.next_piece()):
+        writer.add(piece)
+    return json_response(writer.whole())
+
+
+async def _streamed(reply: Reply, writer: Writer) -> Response:
+    # Nothing is sent until there is something to say, so a failure in a short prefill still gets a status of its own.
+    first = await _next_events(reply, writer)
+
+    async def events() -> AsyncIterator[str]:
+        yield first
+        try:
+            while not reply.finish:
+                yield await _next_events(reply, writer)
+        except ApiError as error:
+            yield writer.ending(error)
+        else:
+            yield writer.ending(None)
+
+    return _EventStream(events(), on_close=reply.cancel)
+
+
+async def _next_events(reply: Reply, writer: Writer) -> str:
+    """Never waits longer than a stream may be silent: not in the queue, in a restoration, nor inside a call."""
+    due_s = time.monotonic() + writer.idle_s
+    while piece := await reply.next_piece(due_s - time.monotonic()):
+        if events := writer.add(piece):
+            return "".join(map(writer.frame, events))
+    return writer.keep_alive()
+
+
 async def _disconnected(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
 
-class EventStream(StreamingResponse):
+class _EventStream(StreamingResponse):
     """Calls `on_close` however it ends. A generator's own `finally` would not run if it never started."""
 
     def __init__(self, events: AsyncIterator[str], on_close: Callable[[], None]):

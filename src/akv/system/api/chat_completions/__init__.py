@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions dialect."""
 
-from akv.system.api.chat_completions.response import error_body
-from akv.system.api.chat_completions.route import answer
+from akv.system.api.chat_completions.request import Body
+from akv.system.api.chat_completions.response import Writer
 
-__all__ = ["answer", "error_body"]
+__all__ = ["Body", "Writer"]

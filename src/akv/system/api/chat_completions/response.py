@@ -1,77 +1,96 @@
-"""Replies and errors as they are on the wire."""
+"""Replies as they are on the wire."""
 
 import time
-import uuid
-from collections.abc import Sequence
-from typing import Any
 
+from akv.prompt.replies import Call, Reasoning, Text
+from akv.system.api.chat_completions.request import Body
 from akv.system.api.errors import ApiError
-from akv.system.api.reply import Logprob, Piece
+from akv.system.api.reply import Logprob, Piece, Reply
+from akv.system.api.transport import Json, new_id, to_json
 
-_Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_FINISH_REASONS = {None: None, "end": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
 
 
-class Completion:
-    """The whole reply, or its chunks, under one id."""
+class Writer:
+    """Reasoning goes out as `reasoning` alone: openai-agents replays neither name when it is sent both."""
 
-    def __init__(self, model: str):
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    idle_s = 15.0
 
-    def whole(self, pieces: Sequence[Piece]) -> _Json:
-        message = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
-        choice = _choice(pieces) | {"message": message}
-        return self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(pieces[-1])}
+    def __init__(self, model: str, body: Body, reply: Reply):
+        self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": model}
+        self._usage_apart = body.stream_options.include_usage
+        self._reply = reply
+        self._deltas: list[Json] = []
+        self._calls: list[Json] = []
+        self._logprobs: list[Json] = []
 
-    def chunks(self, piece: Piece, *, usage_apart: bool) -> list[_Json]:
-        """One for each token, even if it adds no text yet. Usage is always sent: most clients read it unasked."""
+    def add(self, piece: Piece) -> list[Json]:
+        """A chunk for each token, even if it adds nothing yet. Usage is always sent: most clients read it unasked."""
+        delta: Json = {"content": ""} if self._deltas else {"role": "assistant", "content": ""}
+        for part in piece.deltas:
+            match part:
+                case Text():
+                    delta["content"] += part.text
+                case Reasoning():
+                    delta["reasoning"] = delta.get("reasoning", "") + part.text
+                case Call():
+                    function = {"name": part.name, "arguments": part.arguments}
+                    call = {"id": new_id("call_"), "type": "function", "function": function}
+                    delta.setdefault("tool_calls", []).append({"index": len(self._calls)} | call)
+                    self._calls.append(call)
+        others = {"top_logprobs": [_logprob(other) for other in piece.top_logprobs]}
+        logprobs = [_logprob(piece.logprob) | others] if piece.logprob else []
+        self._deltas.append(delta)
+        self._logprobs += logprobs
+
         head = self._head | {"object": "chat.completion.chunk"}
-        delta = ({"role": "assistant"} if piece.output_tokens == 1 else {}) | {"content": piece.text}
-        chunk = head | {"choices": [_choice([piece]) | {"delta": delta}]}
-        if not piece.finish_reason:
+        chunk = head | {"choices": [self._choice(logprobs) | {"delta": delta}]}
+        if not self._reply.finish:
             return [chunk]
-        usage = {"usage": _usage(piece)}
-        return [chunk, head | {"choices": []} | usage] if usage_apart else [chunk | usage]
+        return [chunk, head | {"choices": []} | self._totals()] if self._usage_apart else [chunk | self._totals()]
+
+    def whole(self) -> Json:
+        content = "".join(delta["content"] for delta in self._deltas)
+        message: Json = {"role": "assistant", "content": content or None if self._calls else content}
+        if reasoning := "".join(delta.get("reasoning", "") for delta in self._deltas):
+            message["reasoning"] = reasoning
+        if self._calls:
+            message["tool_calls"] = self._calls
+        choice = self._choice(self._logprobs) | {"message": message}
+        return self._head | {"object": "chat.completion", "choices": [choice]} | self._totals()
+
+    def frame(self, event: Json) -> str:
+        return f"data: {to_json(event)}\n\n"
+
+    def keep_alive(self) -> str:
+        # A comment, since programs count chunks as tokens and time the first.
+        return ": working\n\n"
+
+    def ending(self, error: ApiError | None) -> str:
+        return (self.frame({"error": error.details()}) if error else "") + "data: [DONE]\n\n"
+
+    def _choice(self, logprobs: list[Json]) -> Json:
+        finish_reason = _FINISH_REASONS[self._reply.finish]
+        return {"index": 0, "logprobs": {"content": logprobs} if logprobs else None, "finish_reason": finish_reason}
+
+    def _totals(self) -> Json:
+        reply = self._reply
+        input_tokens, details = reply.input_usage()
+        usage = {
+            "prompt_tokens": input_tokens,
+            "completion_tokens": reply.output_tokens,
+            "total_tokens": input_tokens + reply.output_tokens,
+            "prompt_tokens_details": details,
+        }
+        if reply.reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reply.reasoning_tokens}
+        return {"usage": usage} | reply.applied_operations()
 
 
-def error_body(error: ApiError) -> _Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
-
-
-def _choice(pieces: Sequence[Piece]) -> _Json:
-    logprobs = [
-        _logprob(piece.logprob) | {"top_logprobs": [_logprob(other) for other in piece.top_logprobs]}
-        for piece in pieces
-        if piece.logprob
-    ]
-    return {
-        "index": 0,
-        "logprobs": {"content": logprobs} if logprobs else None,
-        "finish_reason": pieces[-1].finish_reason,
-    }
-
-
-def _logprob(logprob: Logprob) -> _Json:
+def _logprob(logprob: Logprob) -> Json:
     return {
         "token": logprob.token_bytes.decode(errors="replace"),
         "logprob": max(_IMPOSSIBLE, logprob.value),
         "bytes": list(logprob.token_bytes),
-    }
-
-
-def _usage(last: Piece) -> _Json:
-    usage = last.usage
-    return {
-        "prompt_tokens": usage.history_tokens,
-        "completion_tokens": last.output_tokens,
-        "total_tokens": usage.history_tokens + last.output_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": usage.cached_tokens,
-            "repos_tokens": usage.repos_tokens,
-            "drop_skipped_tokens": usage.drop_skipped_tokens,
-            "computed_tokens": usage.computed_tokens,
-            "history_tokens": usage.history_tokens,
-            "active_tokens": usage.active_tokens,
-        },
     }

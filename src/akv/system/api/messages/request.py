@@ -1,0 +1,115 @@
+"""The request as it is on the wire, and its translation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from akv.prompt.replies import Constraint
+from akv.system.api.body import Fields
+from akv.system.api.errors import ApiError, unsupported
+from akv.system.api.messages.blocks import Blocks, Message, transcript_of
+from akv.system.api.messages.edits import apply_edits, parse_edit
+from akv.system.api.output_format import TEXT, OutputFormat
+from akv.system.api.plan import ChatRequest
+from akv.system.api.request_fields import NeutralValues, OutputLimit, RequestFields, function_tool, warn_of_hosted_tool
+
+# The client runs these, but only Anthropic's models know their schemas.
+_BUILT_IN_TOOLS = ("bash_", "computer_", "memory_", "text_editor_")
+
+
+class _Tool(Fields):
+    type: str = "custom"
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Fields):
+    type: str
+
+
+class _OutputConfig(Fields):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class _ContextManagement(Fields):
+    edits: list[dict[str, Any]] = Field(default_factory=list)
+
+
+class Body(RequestFields):
+    neutral_values: ClassVar[NeutralValues] = dict.fromkeys(
+        ("mcp_servers", "container", "compaction", "resumption"), ()
+    )
+    own_fields: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format"}
+
+    messages: list[Message]
+    system: Blocks = Field(default_factory=list)
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: OutputFormat = TEXT  # the earlier spelling of `output_config.format`
+    context_management: _ContextManagement = _ContextManagement()
+    max_tokens: OutputLimit = None
+    stop_sequences: list[str] = Field(default_factory=list)
+    thread: Any = None
+
+    def to_chat(self, *, stable: bool) -> ChatRequest:
+        if self.thread is not None:
+            message = "thread is not supported: nothing is stored here, so send the whole history each time."
+            raise ApiError(message, "thread", code="thread_unsupported_request")  # on which the SDK does just that
+        if self.messages[-1].role == "assistant":
+            raise unsupported(
+                f"messages[{len(self.messages) - 1}]", "a reply cannot be prefilled, so end with the user"
+            )
+        transcript = transcript_of(self.system, self.messages)
+        request = self._chat_request(
+            transcript,
+            self._functions(),
+            self._constraint(),
+            stable=stable,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            hints={
+                "enable_thinking": self.thinking and self.thinking.type != "disabled",
+                "reasoning_effort": self.output_config.effort,
+            },
+        )
+        # Clients must name a limit here, and name the largest that Anthropic's models take.
+        request = replace(request, sampling=replace(request.sampling, cut_to_fit=True))
+        given = self.context_management.edits
+        edits = [parse_edit(edit, f"context_management.edits[{index}]") for index, edit in enumerate(given)]
+        if len({edit.type for edit in edits}) < len(edits):
+            raise ApiError("context_management.edits may hold each type of edit once.", "context_management.edits")
+        if edits or any(message.clear_at != "never" for message in self.messages):
+            return replace(request, edit=partial(apply_edits, edits, transcript.messages))
+        return request
+
+    def _functions(self) -> list[dict[str, Any]]:
+        functions = []
+        for index, tool in enumerate(self.tools):
+            if tool.type == "custom":
+                functions.append(function_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict))
+            elif tool.type.startswith(_BUILT_IN_TOOLS):
+                raise unsupported(f"tools[{index}].type", "give the tool an input_schema in place of a type")
+            else:
+                warn_of_hosted_tool(tool.type)
+        return functions
+
+    def _constraint(self) -> Constraint:
+        choice, schema = self.tool_choice, (self.output_config.format or self.output_format).json_schema()
+        if choice.type == "tool":
+            return Constraint("required", choice.name, parallel_calls=False, json_schema=schema)
+        mode: Literal["auto", "none", "required"] = "required" if choice.type == "any" else choice.type
+        return Constraint(mode, None, not choice.disable_parallel_tool_use, schema)

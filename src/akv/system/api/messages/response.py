@@ -1,0 +1,133 @@
+"""Replies and errors as they are on the wire."""
+
+import json
+
+from akv.prompt.replies import Call, Reasoning, Text
+from akv.system.api.errors import ApiError
+from akv.system.api.plan import Plan
+from akv.system.api.reply import Piece, Reply
+from akv.system.api.transport import Json, named_event, new_id
+
+_STOP_REASONS = {
+    None: None,
+    "end": "end_turn",
+    "stop_string": "stop_sequence",
+    "calls": "tool_use",
+    "length": "max_tokens",
+}
+_ERROR_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+_SIGNATURE = "unsigned"  # nothing checks it, but litellm throws away a thinking block that has none
+
+
+class Writer:
+    idle_s = 2.0
+
+    def __init__(self, model: str, reply: Reply):
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._reply = reply
+        self._content: list[Json] = []  # the finished blocks
+        self._open: str | None = None  # "text" or "thinking", which is both the block's type and its key
+        self._texts: list[str] = []  # the open block's
+        self._started = False
+
+    def add(self, piece: Piece) -> list[Json]:
+        events = self._start()
+        for delta in piece.deltas:
+            events += self._call(delta) if isinstance(delta, Call) else self._write(delta)
+        if self._reply.finish:
+            events += [*self._close(), {"type": "message_delta", "delta": self._stop(), **self._totals()}]
+            events.append({"type": "message_stop"})
+        return events
+
+    def whole(self) -> Json:
+        return self._head | {"content": self._content} | self._stop() | self._totals()
+
+    def frame(self, event: Json) -> str:
+        return named_event(event)
+
+    def keep_alive(self) -> str:
+        return "".join(map(named_event, [*self._start(), {"type": "ping"}]))
+
+    def ending(self, error: ApiError | None) -> str:
+        return named_event(error_body(error)) if error else ""
+
+    def _start(self) -> list[Json]:
+        if self._started:
+            return []
+        self._started = True
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None} | self._totals()
+        return [{"type": "message_start", "message": message}]
+
+    def _stop(self) -> Json:
+        return {"stop_reason": _STOP_REASONS[self._reply.finish], "stop_sequence": self._reply.stop_string}
+
+    def _totals(self) -> Json:
+        reply = self._reply
+        input_tokens, details = reply.input_usage()
+        cached_tokens = details.get("cached_tokens", 0)
+        usage = {
+            "input_tokens": input_tokens - cached_tokens,  # clients add up the three
+            "cache_read_input_tokens": cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": reply.output_tokens,
+            "prompt_tokens_details": details,
+        }
+        edits = {"context_management": {"applied_edits": reply.plan.edits.report}} if reply.plan.edits else {}
+        return {"usage": usage} | edits | reply.applied_operations()
+
+    def _write(self, delta: Text | Reasoning) -> list[Json]:
+        kind, events = "text" if isinstance(delta, Text) else "thinking", []
+        if self._open != kind:
+            events = self._close()
+            self._open, self._texts = kind, []
+            events.append(self._event("start", content_block=_text_block(kind, "", signature="")))
+        self._texts.append(delta.text)
+        return [*events, self._event("delta", delta={"type": f"{kind}_delta", kind: delta.text})]
+
+    def _close(self) -> list[Json]:
+        if self._open is None:
+            return []
+        signing = self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+        events = [signing, self._event("stop")] if self._open == "thinking" else [self._event("stop")]
+        self._content.append(_text_block(self._open, "".join(self._texts), _SIGNATURE))
+        self._open = None
+        return events
+
+    def _call(self, call: Call) -> list[Json]:
+        events = self._close()
+        arguments = _input(call.arguments)
+        block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name}
+        events += [
+            self._event("start", content_block=block | {"input": {}}),
+            self._event("delta", delta={"type": "input_json_delta", "partial_json": json.dumps(arguments)}),
+            self._event("stop"),
+        ]
+        self._content.append(block | {"input": arguments})
+        return events
+
+    def _event(self, stage: str, **fields: object) -> Json:
+        return {"type": f"content_block_{stage}", "index": len(self._content), **fields}
+
+
+def count_body(plan: Plan) -> Json:
+    edited = {"context_management": {"original_input_tokens": len(plan.prompt.tokens)}} if plan.edits else {}
+    return {"input_tokens": plan.count_input()} | edited
+
+
+def error_body(error: ApiError) -> Json:
+    own = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "details": {"error_code": error.code}}
+    return {"type": "error", "error": error.details() | own}
+
+
+def _text_block(kind: str, text: str, signature: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": signature} if kind == "thinking" else {})
+
+
+def _input(arguments: str) -> Json:
+    """`input` must be an object. Arguments that spell none are wrapped, for the tool to complain of."""
+    try:
+        parsed = json.loads(arguments)
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"INVALID_JSON": arguments}

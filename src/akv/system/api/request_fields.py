@@ -1,0 +1,107 @@
+"""What the three dialects' requests share."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from akv.prompt.replies import Constraint
+from akv.system.api.cache_fields import CacheFields
+from akv.system.api.errors import unsupported
+from akv.system.api.plan import ChatRequest
+from akv.system.api.transcript import Transcript
+from akv.system.engine import Sampling
+
+_logger = logging.getLogger(__name__)
+
+OutputLimit = Annotated[int, Field(ge=1)] | None
+NeutralValues = Mapping[str, tuple[object, ...]]
+
+# Decoding options of OpenAI's and vLLM's that would change the answer, with the values at which they do not.
+_NEUTRAL_VALUES: NeutralValues = {
+    "n": (1,),
+    "best_of": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "add_generation_prompt": (True,),
+    "skip_special_tokens": (True,),
+    **dict.fromkeys(
+        ("echo", "continue_final_message", "include_stop_str_in_output", "use_beam_search", "add_special_tokens"),
+        (False,),
+    ),
+    **dict.fromkeys(("logit_bias", "allowed_token_ids", "bad_words", "stop_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("chat_template", "documents", "truncate_prompt_tokens", "previous_response_id"), ()),
+}
+
+
+class RequestFields(CacheFields):
+    neutral_values: ClassVar[NeutralValues] = {}  # a dialect's own unsupported fields
+    own_fields: ClassVar[Mapping[str, str]] = {}
+
+    model: str = ""  # a server has one model, and answers with it whatever the name
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    ignore_eos: bool = False
+    stream: bool = False
+
+    def to_chat(self, *, stable: bool) -> ChatRequest:
+        """`stable` is whether a header asks for the stable rendering."""
+        raise NotImplementedError
+
+    def _chat_request(
+        self,
+        transcript: Transcript,
+        tools: Sequence[Mapping[str, Any]],
+        constraint: Constraint,
+        *,
+        stable: bool,
+        max_tokens: int | None,
+        stop: Sequence[str] = (),
+        hints: Mapping[str, object],
+    ) -> ChatRequest:
+        """`hints` are template variables that the dialect has fields for; None leaves one to the template."""
+        neutral = {**_NEUTRAL_VALUES, **self.neutral_values}
+        for name, value in (self.model_extra or {}).items():
+            if name in neutral and value not in neutral[name]:
+                raise unsupported(name, _ADVICE.get(name, "leave it out"))
+        variables = {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
+        stable = variables.pop("preserve_thinking_history", None) is True or stable
+        sampling = Sampling(
+            temperature=self.temperature if self.top_p else 0.0,  # the smallest nucleus is the likeliest token
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0),
+            seed=self.seed,
+            max_tokens=max_tokens,
+            ignore_eos=self.ignore_eos,
+        )
+        cache = self.cache_request(transcript, stable=stable)
+        return ChatRequest(transcript, tools, variables, cache, sampling, stop, constraint, self.own_fields)
+
+
+_ADVICE = dict.fromkeys(
+    ("previous_response_id", "conversation"), "nothing is stored here, so send the whole history each time"
+)
+
+
+def function_tool(name: str, description: str, parameters: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
+    """A tool as chat templates expect it."""
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+@lru_cache(maxsize=64)  # an agent sends the same tools with every request
+def warn_of_hosted_tool(kind: str) -> None:
+    _logger.warning("A client offers the hosted tool %.80r, which this server cannot run: the model is not told.", kind)

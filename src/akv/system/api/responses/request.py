@@ -1,0 +1,71 @@
+"""The request as it is on the wire, and its translation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from akv.agent import parse_policy
+from akv.system.api.body import Fields
+from akv.system.api.errors import unsupported
+from akv.system.api.output_format import AUTO, TEXT, Choice, OutputFormat, constraint_of
+from akv.system.api.plan import ChatRequest
+from akv.system.api.request_fields import NeutralValues, OutputLimit, RequestFields
+from akv.system.api.responses.items import Item, transcript_of
+from akv.system.api.responses.tools import Tool, Toolbox
+
+
+class _Text(Fields):
+    format: OutputFormat = TEXT
+    verbosity: str | None = None
+
+
+class _Reasoning(Fields):
+    effort: str | None = None
+
+
+class Body(RequestFields):
+    neutral_values: ClassVar[NeutralValues] = {
+        "background": (False,),
+        "top_logprobs": (0,),
+        **dict.fromkeys(("conversation", "prompt", "context_management"), ()),
+    }
+    own_fields: ClassVar[Mapping[str, str]] = {"messages": "input", "response_format": "text.format"}
+
+    input: list[Item]
+    instructions: str = ""
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Choice = AUTO
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    max_output_tokens: OutputLimit = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _as_items(cls, given: Any) -> Any:
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
+    def to_chat(self, *, stable: bool) -> ChatRequest:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", "log-probabilities are on /v1/chat/completions")
+        request = self._chat_request(
+            transcript_of(self.instructions, self.input),
+            self.toolbox.functions(),
+            constraint_of(self.tool_choice, self.text.format, parallel_calls=self.parallel_tool_calls),
+            stable=stable,
+            max_tokens=self.max_output_tokens,
+            hints={"reasoning_effort": self.reasoning.effort, "verbosity": self.text.verbosity},
+        )
+        if self.truncation == "auto":
+            return replace(request, cache=replace(request.cache, last_policy=parse_policy("auto")))
+        return request

@@ -1,0 +1,89 @@
+"""Function, custom and namespace tools, all offered to the model as plain functions."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from akv.prompt.replies import Call
+from akv.system.api.body import Fields
+from akv.system.api.errors import ApiError
+from akv.system.api.request_fields import function_tool, warn_of_hosted_tool
+from akv.system.api.transport import Json
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Format(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    syntax: str = ""
+    definition: str = ""
+
+
+class Tool(Fields):
+    model_config = ConfigDict(extra="allow")  # a reply repeats the tools
+
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
+    format: _Format = _Format()
+    tools: list["Tool"] = Field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    tool: Tool
+    namespace: str
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Tool]):
+        self._offers = {flat_name(offer.namespace, offer.tool.name): offer for offer in _offers(tools, "tools", "")}
+
+    def functions(self) -> list[dict[str, Any]]:
+        return [_function(name, offer.tool) for name, offer in self._offers.items()]
+
+    def item(self, call: Call) -> Json:
+        """A model's call, as a call of the tool that the client declared."""
+        offer = self._offers.get(call.name) or _Offer(Tool(type="function", name=call.name), "")
+        named = {"name": offer.tool.name} | ({"namespace": offer.namespace} if offer.namespace else {})
+        if offer.tool.type == "custom":
+            return {"type": "custom_tool_call", **named, "input": _free_text(call.arguments)}
+        return {"type": "function_call", **named, "arguments": call.arguments}
+
+
+def flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _offers(tools: Sequence[Tool], field: str, namespace: str) -> Iterator[_Offer]:
+    for index, tool in enumerate(tools):
+        if tool.type not in ("function", "custom", "namespace"):
+            warn_of_hosted_tool(tool.type)
+        elif not tool.name:
+            raise ApiError(f"{field}[{index}].name must be given.", f"{field}[{index}].name")
+        elif tool.type == "namespace":
+            yield from _offers(tool.tools, f"{field}[{index}].tools", tool.name)
+        else:
+            yield _Offer(tool, namespace)
+
+
+def _function(name: str, tool: Tool) -> dict[str, Any]:
+    if tool.type == "function":
+        return function_tool(name, tool.description, tool.parameters, strict=tool.strict)
+    grammar = f"\n\n`input` must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    return function_tool(name, tool.description + (grammar if tool.format.definition else ""), _FREE_TEXT, strict=False)
+
+
+def _free_text(arguments: str) -> str:
+    """What the model wrote as `input`; failing that all it wrote, for the tool to complain of."""
+    try:
+        text = json.loads(arguments)["input"]
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return arguments
+    return text if isinstance(text, str) else arguments

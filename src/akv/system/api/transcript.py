@@ -1,0 +1,66 @@
+"""A dialect's history as chat messages, and the way between its own indices and theirs."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Self
+
+from akv.system.api.errors import ApiError
+from akv.system.api.schedule import Schedule
+
+_START, _STOP = attrgetter("start"), attrgetter("stop")
+
+
+@dataclass(slots=True)
+class Transcript:
+    """One of a request's messages may give several chat messages (Anthropic's results), or several one (Responses)."""
+
+    name: str  # the request's field
+    messages: list[dict[str, Any]] = field(default_factory=list)  # as `Renderer.render` takes them
+    _origins: list[range] = field(default_factory=list)  # for each, the indices in the request that it came from
+    is_chat: bool = False  # the request's own messages are chat messages
+
+    @classmethod
+    def of_chat(cls, messages: list[dict[str, Any]]) -> Self:
+        return cls("messages", messages, [range(index, index + 1) for index in range(len(messages))], is_chat=True)
+
+    def add(self, message: dict[str, Any], origin: int) -> None:
+        """Each of the request's messages must be added, or extend the last. A separate system prompt has origin 0."""
+        self.messages.append(message)
+        self._origins.append(range(origin, origin + 1))
+
+    def extend_last(self, origin: int) -> dict[str, Any]:
+        """The last chat message, which now also holds the request's message `origin`."""
+        self._origins[-1] = range(self._origins[-1].start, origin + 1)
+        return self.messages[-1]
+
+    @property
+    def own_count(self) -> int:
+        return self._origins[-1].stop if self._origins else 0
+
+    def to_chat(self, schedule: Schedule) -> Schedule:
+        drops: dict[int, list[int]] = {}
+        for after, dropped in schedule.drops.items():
+            drops.setdefault(self._parts(after)[-1], []).extend(self._whole_parts(set(dropped)))
+        return Schedule(drops, frozenset(self._parts(after)[-1] for after in schedule.repositions))
+
+    def to_wire(self, schedule: Schedule) -> dict[str, Any]:
+        """In the request's own indices. A message is listed where any part of it is dropped."""
+        drops: dict[int, set[int]] = {}
+        for after, dropped in sorted(schedule.drops.items()):
+            drops.setdefault(self._origins[after][-1], set()).update(*(self._origins[index] for index in dropped))
+        return {
+            "drop_message": {str(after): sorted(dropped) for after, dropped in drops.items()},
+            "reposition": sorted({self._origins[after][-1] for after in schedule.repositions}),
+        }
+
+    def _parts(self, own: int) -> range:
+        return range(bisect_right(self._origins, own, key=_STOP), bisect_left(self._origins, own + 1, key=_START))
+
+    def _whole_parts(self, dropped: set[int]) -> list[int]:
+        parts = sorted({part for own in dropped for part in self._parts(own)})
+        for origin in (self._origins[part] for part in parts):
+            if not dropped.issuperset(origin):
+                items = f"{self.name}[{origin[0]}] to {self.name}[{origin[-1]}]"
+                raise ApiError(f"drop_message: {items} are one assistant message, so drop all or none.", "drop_message")
+        return parts
