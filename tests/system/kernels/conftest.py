@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -19,3 +21,10 @@ LEVELS = {
 def library(request):
     dtype, flags = LEVELS[request.param]
     return Library(dtype, threads=3, flags=flags)
+
+
+@pytest.fixture(scope="session")
+def int8_library(library):
+    quantizing = copy.copy(library)
+    quantizing.quantize = "int8"
+    return quantizing

@@ -8,10 +8,14 @@ from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
 import torch
 
 from akv.system.kernels.build import THIS_CPU, BuildError, build
+from akv.system.kernels.native_memory import Arena
 
 
 class CLinear(Structure):
-    _fields_ = (("panels", c_void_p), ("bias", c_void_p), ("outputs", c_int64), ("inputs", c_int64))
+    _fields_ = (
+        *((name, c_void_p) for name in ("panels", "bias")),
+        *((name, c_int64) for name in ("outputs", "inputs", "is_int8")),
+    )
 
 
 class CNorm(Structure):
@@ -52,8 +56,8 @@ _SIGNATURES = {
     "akv_level": (c_char_p, ()),
     "akv_start_threads": (c_void_p, (c_int64,)),
     "akv_stop_threads": (None, (c_void_p,)),
-    "akv_packed_size": (c_int64, (c_int64, c_int64)),
-    "akv_pack": (None, (c_void_p, c_void_p, c_int64, c_int64, c_void_p)),
+    "akv_packed_bytes": (c_int64, (c_int64, c_int64, c_int64)),
+    "akv_pack": (None, (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)),
     "akv_linear": (None, (c_void_p, POINTER(CLinear), c_void_p, c_int64, c_void_p)),
     "akv_attend": (None, (c_void_p, *_BATCH, c_int64, c_void_p, c_void_p, c_void_p, c_double, c_void_p)),
     "akv_decode": (None, (c_void_p, POINTER(CDecoder), *_BATCH, c_void_p, c_void_p, c_void_p, c_int64, c_void_p)),
@@ -61,10 +65,19 @@ _SIGNATURES = {
 
 
 class Library:
-    """The kernels for one storage type, and their threads. It serves one caller at a time."""
+    """The kernels for one storage type, with their threads and memory. It serves one caller at a time.
 
-    def __init__(self, dtype: torch.dtype, threads: int, flags: Sequence[str] = THIS_CPU) -> None:
+    With `quantize="int8"`, linear layers keep their weights in 8 bits.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, threads: int, flags: Sequence[str] = THIS_CPU, quantize: str | None = None
+    ) -> None:
+        if quantize not in (None, "int8"):
+            raise ValueError(f"weights can be quantized to 'int8', not to {quantize!r}")
         self.dtype = dtype
+        self.quantize = quantize
+        self.arena = Arena()
         path = build([*flags, f"-DAKV_BFLOAT16={ {torch.float32: 0, torch.bfloat16: 1}[dtype] }"])
         try:
             self.c = ctypes.CDLL(str(path))

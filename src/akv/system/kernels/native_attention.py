@@ -14,7 +14,8 @@ class NativeAttention:
         self.shape = shape
         self._library = library
         padded_dim = shape.head_dim + -shape.head_dim % (2 * library.lanes)
-        self._entries = torch.empty(shape.layers, shape.kv_heads, 2, capacity, padded_dim, dtype=library.dtype)
+        entry_bytes = 2 * padded_dim * library.dtype.itemsize
+        self._entries = library.arena.take(shape.layers * shape.kv_heads * capacity * entry_bytes)
         self.c = CEntries(self._entries.data_ptr(), capacity, shape.heads, shape.kv_heads, shape.head_dim)
 
     def describe(self, layout: Layout) -> CLayout:

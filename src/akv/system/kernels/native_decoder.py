@@ -25,7 +25,8 @@ class NativeDecoder:
         self._owned: list[object] = []  # all that `_c` points to
         body = model.model
         self._magnitude = float(body.rotary_emb.attention_scaling)
-        self._embedding = body.embed_tokens.weight.detach().contiguous()
+        # Copies, here and of the norms: one tensor left in the mapped checkpoint would keep all of it resident.
+        self._embedding = body.embed_tokens.weight.detach().clone(memory_format=torch.contiguous_format)
         layers = (CLayer * len(body.layers))(*(self._layer(body.layers.pop(0)) for _ in range(len(body.layers))))
         head = self._linear(model.lm_head.weight)
         self._c = CDecoder(layers, len(layers), self._embedding.data_ptr(), self._norm(body.norm), head)
@@ -72,5 +73,5 @@ class NativeDecoder:
     def _norm(self, norm: Any) -> CNorm:
         if norm is None:
             return CNorm()
-        self._owned.append(weight := norm.weight.detach().float().contiguous())
+        self._owned.append(weight := norm.weight.detach().to(torch.float32, copy=True))
         return CNorm(weight.data_ptr(), norm.variance_epsilon)

@@ -10,14 +10,12 @@ class NativeLinear(torch.nn.Module):
     def __init__(self, library: Library, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self._library = library
-        outputs, inputs = weight.shape
         weight = weight.detach().to(library.dtype).contiguous()
-        self._panels = torch.empty(library.c.akv_packed_size(outputs, inputs), dtype=library.dtype)
-        library.c.akv_pack(library.threads, weight.data_ptr(), outputs, inputs, self._panels.data_ptr())
+        form = (*weight.shape, library.quantize == "int8")
+        self._panels = library.arena.take(library.c.akv_packed_bytes(*form))
+        library.c.akv_pack(library.threads, weight.data_ptr(), *form, self._panels.data_ptr())
         self._bias = None if bias is None else pad(bias.detach().float(), (0, 2 * library.lanes))
-        self.c = CLinear(
-            self._panels.data_ptr(), None if self._bias is None else self._bias.data_ptr(), outputs, inputs
-        )
+        self.c = CLinear(self._panels.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *form)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.c.inputs).float().contiguous()

@@ -10,12 +10,12 @@
 #include "threads.h"
 
 struct Entries {
-    Stored* data;  // [layers][kv_heads][2][capacity][padded_dim]: keys, then values
+    Stored* data;  // [layers][kv_heads][capacity][2][padded_dim]: a key, then its value
     Int capacity, heads, kv_heads, head_dim;
 
     Int padded_dim() const { return round_up(head_dim, kPair); }
-    Int to_values() const { return capacity * padded_dim(); }
-    Stored* keys(Int layer, Int kv_head) const { return data + (layer * kv_heads + kv_head) * 2 * to_values(); }
+    Int entry_size() const { return 2 * padded_dim(); }
+    Stored* keys(Int layer, Int kv_head) const { return data + (layer * kv_heads + kv_head) * capacity * entry_size(); }
 };
 
 struct Extent {
@@ -46,9 +46,9 @@ inline void write_entry(const Entries& entries, Int layer, Int slot, const float
         }
     };
     for (Int head = 0; head < entries.kv_heads; ++head) {
-        Stored* key = entries.keys(layer, head) + slot * entries.padded_dim();
+        Stored* key = entries.keys(layer, head) + slot * entries.entry_size();
         write(keys + head * dim, key);
-        write(values + head * dim, key + entries.to_values());
+        write(values + head * dim, key + entries.padded_dim());
     }
 }
 
@@ -153,29 +153,28 @@ class Attention {
 
         const Stored* keys = entries_.keys(layer, group.kv_head);
         const Extent* extent = group.extents;
-        Tile tile;
-        tile.to_values = entries_.to_values();
-        tile.first = key_count(group) * task.part / group.parts;
-        Int stop = key_count(group) * (task.part + 1) / group.parts, offset = tile.first;
-        for (Int turn = -1; tile.first < stop; tile.first += tile.count) {
-            for (; offset >= extent->length; ++extent) offset -= extent->length;
-            if (extent->turn != turn) {
-                turn = extent->turn;
-                softmax.turn(layout_.turns + turn * entries_.head_dim);
+        Int first = key_count(group) * task.part / group.parts, offset = first;
+        Int stop = key_count(group) * (task.part + 1) / group.parts;
+        auto fill = [&](Tile& tile) {
+            Int count = std::min<Int>(kTileKeys, stop - first);
+            for (Int key = 0; key < count;) {
+                for (; offset >= extent->length; ++extent) offset -= extent->length;
+                Int run = std::min(count - key, extent->length - offset);
+                const Stored* start = keys + (extent->first_slot + offset) * entries_.entry_size();
+                for (Int i = 0; i < run; ++i, start += entries_.entry_size()) tile.keys[key + i] = start;
+                std::fill_n(tile.turns + key, run, layout_.turns + extent->turn * entries_.head_dim);
+                key += run, offset += run;
             }
-            // A tile runs on into the next extent if that has the same shift.
-            Int most = std::min<Int>(kTileKeys, stop - tile.first);
-            for (tile.count = 0; tile.count < most;) {
-                if (offset == extent->length) ++extent, offset = 0;
-                if (extent->turn != turn) break;
-                Int run = std::min(most - tile.count, extent->length - offset);
-                for (Int i = 0; i < run; ++i)
-                    tile.keys[tile.count + i] = keys + (extent->first_slot + offset + i) * dim;
-                tile.count += run, offset += run;
-            }
-            std::fill(tile.keys + tile.count, tile.keys + kTileKeys, tile.keys[tile.count - 1]);
-            softmax.add(tile);
+            std::fill(tile.keys + count, std::end(tile.keys), tile.keys[count - 1]);
+            std::fill(tile.turns + count, std::end(tile.turns), tile.turns[count - 1]);
+            tile.first = first, tile.count = count, first += count;
+        };
+        Tile tiles[2], *tile = tiles, *next = tiles + 1;
+        for (fill(*tile); first < stop; std::swap(tile, next)) {
+            fill(*next);
+            softmax.add(*tile, *next);
         }
+        softmax.add(*tile, *tile);
         softmax.finish();
     }
 

@@ -1,21 +1,12 @@
-// y = x W^T for any number of rows. The weights are packed once into panels, each a run of memory that holds
-// kPair outputs, and are widened as they are loaded: one row streams them, and many rows reuse them from the cache.
+// y = x W^T for any number of rows, with the weights packed once as `StoredPanels` or as `Int8Panels`.
 #pragma once
 
 #include <cmath>
 
+#include "int8_panels.h"
 #include "simd.h"
+#include "stored_panels.h"
 #include "threads.h"
-
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // with two sums a row, this fills the registers
-constexpr int kChunk = 16;                            // inputs are padded to whole chunks
-constexpr int kChunkWords = kDot ? kChunk / 2 : kChunk;
-
-struct Linear {
-    const Stored* panels;  // [outputs / kPair][inputs][kPair], both padded; with kDot, [..][inputs / 2][kPair][2]
-    const float* bias;     // [outputs], padded; or null
-    Int outputs, inputs;
-};
 
 struct Norm {
     const float* weight;  // null for no normalisation
@@ -38,40 +29,21 @@ inline void rms_norm(const Norm& norm, const float* x, Int size, float* y) {
     for (Int i = 0; i < size; ++i) y[i] = x[i] * scale * norm.weight[i];
 }
 
-inline void pack_weights(Threads& threads, const Stored* weight, Int outputs, Int inputs, Stored* panels) {
-    Int depth = round_up(inputs, kChunk);
-    threads.for_each(divide_up(outputs, kPair), [&](Int panel) {
-        Stored* to = panels + panel * depth * kPair;
-        for (Int column = 0; column < kPair; ++column) {
-            Int output = panel * kPair + column;
-            Int in_pair = AKV_BFLOAT16 ? column % kLanes * 2 + column / kLanes : column;
-            for (Int k = 0; k < depth; ++k) {
-                Int at = kDot ? (k / 2 * kPair + column) * 2 + k % 2 : k * kPair + in_pair;
-                to[at] = output < outputs && k < inputs ? weight[output * inputs + k] : Stored{};
-            }
-        }
-    });
-}
-
-// One row of x, into its tile: [chunks][kTileRows][kChunkWords], so that the inner loop needs one pointer.
-inline void pack_row(const float* x, Int inputs, const Norm& norm, float* to) {
+// A row of x, or zeros for null, into its tile: [chunks][kTileRows][kChunkWords]. The inner loop needs one pointer.
+template <class Panels>
+void pack_row(const float* x, Int inputs, const Norm& norm, float* to) {
     thread_local Scratch scratch;
-    Int depth = round_up(inputs, kChunk);
+    Int depth = round_up(inputs, Panels::kChunk);
     float* row = scratch.floats(depth);
-    if (norm.weight)
+    if (!x)
+        inputs = 0;
+    else if (norm.weight)
         rms_norm(norm, x, inputs, row);
     else
         std::copy_n(x, inputs, row);
     std::fill(row + inputs, row + depth, 0.f);
-    for (Int k = 0; k < depth; k += kChunk, to += kTileRows * kChunkWords) {
-        if constexpr (kDot) {
-            static_assert(!kDot || kLanes == kChunk);
-            typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-            store(to, __builtin_convertvector(narrow(load(row + k), Floats{}), Halves));
-        } else {
-            std::copy_n(row + k, kChunk, to);
-        }
-    }
+    for (Int k = 0; k < depth; k += Panels::kChunk, to += kTileRows * Panels::kChunkWords)
+        Panels::pack_chunk(row + k, to);
 }
 
 inline void write_vector(Floats values, Output output, Int column, Int columns, float* row) {
@@ -83,49 +55,9 @@ inline void write_vector(Floats values, Output output, Int column, Int columns, 
         row[column + lane] = values[lane] + (output == Output::kAdd ? row[column + lane] : 0);
 }
 
-template <int kRows>
-void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Output output, float* y, Int y_stride) {
-    if constexpr (kRows > 1) {
-        if (rows < kRows) return multiply_tile<kRows - 1>(linear, panel, x, rows, output, y, y_stride);
-    }
-    constexpr int kChains = kRows <= 2 ? 2 : 1;  // too few sums would wait on their own last addition
-    constexpr int kStep = kDot ? 2 * kPair : kPair;
-    Int depth = round_up(linear.inputs, kChunk);
-    const Stored* weights = linear.panels + panel * depth * kPair;
-    Floats sums[kChains][kRows][2];
-    AKV_UNROLLED(chain, kChains)
-        AKV_UNROLLED(row, kRows) sums[chain][row][0] = sums[chain][row][1] = Floats{};
-
-    for (Int k = 0; k < depth; k += kChunk, x += kTileRows * kChunkWords) {
-        AKV_UNROLLED(word, kChunkWords) {
-            if (word * kStep * sizeof(Stored) % 64 == 0) __builtin_prefetch(weights + 2048 / sizeof(Stored));
-            if (kStep * sizeof(Stored) > 64) __builtin_prefetch(weights + 2112 / sizeof(Stored));
-            auto& sum = sums[word % kChains];
-            if constexpr (kDot) {
-                Words first = load<Words>(weights), second = load<Words>(weights + kPair);
-                AKV_UNROLLED(row, kRows) {
-                    Words input = load<uint32_t>(x + row * kChunkWords + word) + Words{};
-                    sum[row][0] = dot_add(input, first, sum[row][0]);
-                    sum[row][1] = dot_add(input, second, sum[row][1]);
-                }
-            } else {
-                Floats first, second;
-                load_pair(weights, first, second);
-                AKV_UNROLLED(row, kRows) {
-                    Floats input = splat(x[row * kChunkWords + word]);
-                    sum[row][0] = multiply_add(input, first, sum[row][0]);
-                    sum[row][1] = multiply_add(input, second, sum[row][1]);
-                }
-            }
-            weights += kStep;
-        }
-    }
-
-    Floats totals[kRows][2];
-    AKV_UNROLLED(row, kRows)
-        AKV_UNROLLED(half, 2)
-            totals[row][half] = kChains == 2 ? sums[0][row][half] + sums[kChains - 1][row][half] : sums[0][row][half];
-    for (int row = 0; row < kRows; ++row, y += y_stride) {
+inline void write_tile(const Linear& linear, Int panel, const Floats (*totals)[2], Int rows, Output output, float* y,
+                       Int y_stride) {
+    for (Int row = 0; row < rows; ++row, y += y_stride) {
         Floats first = totals[row][0], second = totals[row][1];
         if (linear.bias)
             first += load(linear.bias + panel * kPair), second += load(linear.bias + panel * kPair + kLanes);
@@ -139,18 +71,30 @@ void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Ou
     }
 }
 
-// x is [rows][x_stride] and y is [rows][y_stride]. x is normalised on the way in, if `norm` has a weight.
-inline void apply_linear(Threads& threads, const Linear& linear, const Norm& norm, const float* x, Int x_stride,
-                         Int rows, Output output, float* y, Int y_stride) {
+// Only a few heights of tile are compiled, since users wait for the compiler. The rest are padded with zeros.
+constexpr Int tile_height(Int rows) { return rows <= 2 ? rows : std::min<Int>(round_up(rows, 4), kTileRows); }
+
+template <class Panels, int kRows = 1>
+void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Floats (*totals)[2]) {
+    if constexpr (kRows < kTileRows) {
+        if (rows > kRows) return multiply_tile<Panels, tile_height(kRows + 1)>(linear, panel, x, rows, totals);
+    }
+    Panels::template multiply<kRows>(linear, panel, x, totals);
+}
+
+template <class Panels>
+void apply_panels(Threads& threads, const Linear& linear, const Norm& norm, const float* x, Int x_stride, Int rows,
+                  Output output, float* y, Int y_stride) {
     if (rows == 0) return;
     thread_local Scratch scratch;
     Int tiles = divide_up(rows, kTileRows);
-    Int tile_words = divide_up(linear.inputs, kChunk) * kTileRows * kChunkWords;
+    Int tile_words = divide_up(linear.inputs, Panels::kChunk) * kTileRows * Panels::kChunkWords;
     float* packed = scratch.floats(tiles * tile_words);
     threads.for_each(tiles, [&](Int tile) {
-        for (Int row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row)
-            pack_row(x + row * x_stride, linear.inputs, norm,
-                     packed + tile * tile_words + row % kTileRows * kChunkWords);
+        Int first = tile * kTileRows;
+        for (Int row = 0; row < tile_height(rows - first); ++row)
+            pack_row<Panels>(first + row < rows ? x + (first + row) * x_stride : nullptr, linear.inputs, norm,
+                             packed + tile * tile_words + row * Panels::kChunkWords);
     });
 
     // A block of rows stays in the second-level cache while the panels pass by it.
@@ -159,9 +103,17 @@ inline void apply_linear(Threads& threads, const Linear& linear, const Norm& nor
     threads.for_each(blocks * panels, [&](Int item) {
         Int block = item / panels;
         for (Int tile = tiles * block / blocks; tile < tiles * (block + 1) / blocks; ++tile) {
-            Int row = tile * kTileRows;
-            multiply_tile<kTileRows>(linear, item % panels, packed + tile * tile_words, rows - row, output,
-                                     y + row * y_stride, y_stride);
+            Int first = tile * kTileRows, count = std::min<Int>(kTileRows, rows - first);
+            Floats totals[kTileRows][2];
+            multiply_tile<Panels>(linear, item % panels, packed + tile * tile_words, count, totals);
+            write_tile(linear, item % panels, totals, count, output, y + first * y_stride, y_stride);
         }
     });
+}
+
+// x is [rows][x_stride] and y is [rows][y_stride]. x is normalised on the way in, if `norm` has a weight.
+inline void apply_linear(Threads& threads, const Linear& linear, const Norm& norm, const float* x, Int x_stride,
+                         Int rows, Output output, float* y, Int y_stride) {
+    auto apply = linear.is_int8 ? apply_panels<Int8Panels> : apply_panels<StoredPanels>;
+    apply(threads, linear, norm, x, x_stride, rows, output, y, y_stride);
 }

@@ -12,6 +12,8 @@
 #include <vector>
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #ifndef AKV_LANES
@@ -48,6 +50,8 @@ constexpr float kLog2E = 1.44269504088896341f;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes), may_alias));
+typedef int32_t Integers __attribute__((vector_size(4 * kLanes), may_alias));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes), may_alias));
 
 constexpr Int divide_up(Int value, Int step) { return (value + step - 1) / step; }
 constexpr Int round_up(Int value, Int step) { return divide_up(value, step) * step; }
@@ -65,7 +69,8 @@ AKV_INLINE void store(void* to, Vector vector) {
 }
 
 // For a vector that several instructions read. GCC would load it again in each, and the loads would set the pace.
-AKV_INLINE Floats in_register(Floats vector) {
+template <class Vector>
+AKV_INLINE Vector in_register(Vector vector) {
 #if (defined(__AVX512F__) && AKV_LANES == 16) || (defined(__AVX__) && AKV_LANES == 8)
     asm("" : "+v"(vector));
 #endif
@@ -156,6 +161,40 @@ AKV_INLINE Floats dot_add(Words a, Words b, Floats sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
     return sum + widen_low(a) * widen_low(b) + widen_high(a) * widen_high(b);
+#endif
+}
+
+AKV_INLINE Shorts low_bytes(Shorts shorts) {
+    typedef uint16_t Unsigned __attribute__((vector_size(4 * kLanes)));
+    return (Shorts)((Unsigned)shorts << 8) >> 8;
+}
+
+// Where the `dot_add` below expects a lane's first (0) or second (1) weight.
+constexpr int short_lane(int lane, int which) {
+#if defined(__aarch64__) && AKV_LANES == 4
+    return which * kLanes + lane;
+#else
+    return 2 * lane + which;
+#endif
+}
+
+// Adds to each lane the products of its two weights with two inputs, which are the same in every lane.
+// Without `in_register`, GCC gathers a loop's products before it adds any, and runs out of registers.
+AKV_INLINE Integers dot_add(Shorts inputs, Shorts weights, Integers sum) {
+#if defined(__AVX512VNNI__) && AKV_LANES == 16
+    return (Integers)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)inputs, (__m512i)weights);
+#elif defined(__AVX512BW__) && AKV_LANES == 16
+    return in_register(sum + (Integers)_mm512_madd_epi16((__m512i)inputs, (__m512i)weights));
+#elif defined(__AVX2__) && AKV_LANES == 8
+    return in_register(sum + (Integers)_mm256_madd_epi16((__m256i)inputs, (__m256i)weights));
+#elif defined(__SSE2__) && AKV_LANES == 4
+    return sum + (Integers)_mm_madd_epi16((__m128i)inputs, (__m128i)weights);
+#elif defined(__aarch64__) && AKV_LANES == 4
+    int32x4_t half = vmlal_laneq_s16((int32x4_t)sum, vget_low_s16((int16x8_t)weights), (int16x8_t)inputs, 0);
+    return (Integers)vmlal_high_laneq_s16(half, (int16x8_t)weights, (int16x8_t)inputs, 1);
+#else
+    auto low = [](Shorts pairs) { return (Integers)((Words)pairs << 16) >> 16; };
+    return sum + low(inputs) * low(weights) + ((Integers)inputs >> 16) * ((Integers)weights >> 16);
 #endif
 }
 

@@ -1,7 +1,7 @@
 // Online softmax of some queries over tiles of keys, in two forms with one interface.
 //
 // A column is one query head of one token. All the columns here share a key head, so each key is read once for all.
-// Set each query once; then, for each tile, `turn` the queries if its shift is new, and `add` it. Scores are in base 2.
+// Set each query once, then `add` each tile, then `finish`. Scores are in base 2.
 #pragma once
 
 #include <cmath>
@@ -12,21 +12,23 @@ constexpr int kTileKeys = 64;
 constexpr float kNoScore = -1e30f;  // the maximum before any key is seen; finite, so that differences are too
 
 // Rotary embedding, with element i paired to element i + dim / 2. `turn` is cosines, then sines. `to` may be `x`.
-inline void rotate(const float* x, const float* turn, Int dim, float* to) {
+template <int kDirection = 1>
+AKV_INLINE void rotate(const float* x, const float* turn, Int dim, float* to) {
     Int half = dim / 2, i = 0;
     auto rotate_at = [&](auto zero) {
         using Part = decltype(zero);
         Part a = load<Part>(x + i), b = load<Part>(x + half + i), cos = load<Part>(turn + i),
-             sin = load<Part>(turn + half + i);
+             sin = load<Part>(turn + half + i) * float(kDirection);
         store(to + i, a * cos - b * sin), store(to + half + i, b * cos + a * sin);
     };
     for (; i + kLanes <= half; i += kLanes) rotate_at(Floats{});
     for (; i < half; ++i) rotate_at(0.f);
 }
 
+// Some keys of a view, from any number of extents. Entries past `count` repeat the last, so that loops may run over.
 struct Tile {
-    const Stored* keys[kTileKeys];  // entries past `count` repeat the last, so that loops may run over
-    Int to_values;                  // from a key to its value
+    const Stored* keys[kTileKeys + 1];  // each is followed by its value
+    const float* turns[kTileKeys + 1];  // for each key, the turn of a query that undoes its shift
     Int count;
     Int first;  // the number of keys before this tile, in the segment's view
 };
@@ -36,6 +38,27 @@ struct Columns {
     Int head_dim;
     Int dim;          // head_dim, padded to whole pairs
     const Int* sees;  // [count], ascending: how many keys of the view each column attends to
+};
+
+// Fetches a tile from memory, a little at each call, since all at once it would stall the arithmetic. It works on both
+// halves together: two streams are faster than one, above all over short extents.
+class Lookahead {
+  public:
+    Lookahead(const Tile& tile, Int dim) : key_(tile.keys), end_(tile.keys + kTileKeys / 2), entry_size_(2 * dim) {}
+
+    AKV_INLINE void advance() {
+        if (key_ == end_) return;
+        for (Int line = 0; line < kPair; line += 64 / sizeof(Stored)) {
+            __builtin_prefetch(key_[0] + at_ + line);
+            __builtin_prefetch(key_[kTileKeys / 2] + at_ + line);
+        }
+        if ((at_ += kPair) == entry_size_) at_ = 0, ++key_;
+    }
+
+  private:
+    const Stored* const* key_;
+    const Stored* const* end_;
+    Int entry_size_, at_ = 0;
 };
 
 // A column's partial result is `dim` weighted sums, then the maximum score and the sum of the weights.
@@ -59,25 +82,21 @@ class FewColumns {
         for (Int d = 0; d < columns_.head_dim; ++d) unturned_[column * columns_.dim + d] = query[d] * scale;
     }
 
-    void turn(const float* turn) {
-        for (Int at = 0; at < columns_.count * columns_.dim; at += columns_.dim)
-            rotate(unturned_ + at, turn, columns_.head_dim, queries_ + at);
-    }
-
-    void add(const Tile& tile) {
+    // `next` is fetched from memory meanwhile.
+    void add(const Tile& tile, const Tile& next) {
         for (Int column = 0; column < columns_.count; column += 4) {
             switch (columns_.count - column) {
                 case 1:
-                    add<1>(tile, column);
+                    add<1>(tile, next, column);
                     break;
                 case 2:
-                    add<2>(tile, column);
+                    add<2>(tile, next, column);
                     break;
                 case 3:
-                    add<3>(tile, column);
+                    add<3>(tile, next, column);
                     break;
                 default:
-                    add<4>(tile, column);
+                    add<4>(tile, next, column);
             }
         }
     }
@@ -87,63 +106,71 @@ class FewColumns {
   private:
     float* partial(Int column) const { return partials_ + column * partial_floats(columns_.dim); }
 
+    void turn(const float* turn) {
+        turn_ = turn;
+        for (Int at = 0; at < columns_.count * columns_.dim; at += columns_.dim)
+            rotate(unturned_ + at, turn, columns_.head_dim, queries_ + at);
+    }
+
     template <int kCount>
-    void add(const Tile& tile, Int first_column) {
+    void add(const Tile& tile, const Tile& next, Int first_column) {
         alignas(64) float weights[kCount][kTileKeys];
         float decays[kCount];
-        score<kCount>(tile, queries_ + first_column * columns_.dim, weights);
+        Lookahead ahead(next, columns_.dim);
+        score<kCount>(tile, ahead, queries_ + first_column * columns_.dim, weights);
         for (int c = 0; c < kCount; ++c) decays[c] = weigh(tile, first_column + c, weights[c]);
 
+        constexpr int kChains = kCount <= 2 ? 2 : 1;  // too few sums would wait on their own last addition
         for (Int d = 0; d < columns_.dim; d += kPair) {
-            Floats sums[kCount][2];
-            AKV_UNROLLED(c, kCount) {
-                sums[c][0] = load(partial(first_column + c) + d) * decays[c];
-                sums[c][1] = load(partial(first_column + c) + d + kLanes) * decays[c];
-            }
-            // The next tile's keys most often follow this one's. They arrive while this one's values are summed.
-            const Stored* ahead = tile.keys[tile.count - 1] + columns_.dim + d * tile.count;
-            for (Int key = 0; key < tile.count; ++key) {
-                __builtin_prefetch(ahead + key * kPair);
-                Floats first, second;
-                load_pair(tile.keys[key] + tile.to_values + d, first, second);
-                AKV_UNROLLED(c, kCount) {
-                    sums[c][0] = multiply_add(splat(weights[c][key]), first, sums[c][0]);
-                    sums[c][1] = multiply_add(splat(weights[c][key]), second, sums[c][1]);
+            Floats sums[kChains][kCount][2] = {};
+            Int to_value = columns_.dim + d;
+            for (Int key = 0; key < tile.count; key += 2) {
+                ahead.advance();
+                AKV_UNROLLED(k, 2) {
+                    Floats first, second;
+                    load_pair(tile.keys[key + k] + to_value, first, second);
+                    AKV_UNROLLED(c, kCount) {
+                        auto& sum = sums[k % kChains][c];
+                        sum[0] = multiply_add(splat(weights[c][key + k]), first, sum[0]);
+                        sum[1] = multiply_add(splat(weights[c][key + k]), second, sum[1]);
+                    }
                 }
             }
-            AKV_UNROLLED(c, kCount) {
-                store(partial(first_column + c) + d, sums[c][0]);
-                store(partial(first_column + c) + d + kLanes, sums[c][1]);
-            }
+            AKV_UNROLLED(c, kCount)
+                AKV_UNROLLED(half, 2) {
+                    float* to = partial(first_column + c) + d + half * kLanes;
+                    Floats sum = load(to) * decays[c];
+                    AKV_UNROLLED(chain, kChains) sum += sums[chain][c][half];
+                    store(to, sum);
+                }
         }
     }
 
     template <int kCount>
-    AKV_INLINE void score(const Tile& tile, const float* queries, float (*scores)[kTileKeys]) const {
-        Int dim = columns_.dim;
-        for (Int group = 0; group < tile.count; group += kLanes) {
-            Floats products[kCount][kLanes];
-            for (int lane = 0; lane < kLanes; lane += 2) {
-                const Stored* const* keys = tile.keys + group + lane;
-                Floats sums[2][kCount];
-                AKV_UNROLLED(c, kCount) sums[0][c] = sums[1][c] = Floats{};
-                for (Int d = 0; d < dim; d += kPair) {
-                    Floats parts[2][2];
-                    AKV_UNROLLED(k, 2) {
-                        __builtin_prefetch(keys[k] + tile.to_values + d);
-                        load_pair(keys[k] + d, parts[k][0], parts[k][1]);
+    AKV_INLINE void score(const Tile& tile, Lookahead& ahead, const float* queries, float (*scores)[kTileKeys]) {
+        Int dim = columns_.dim, padded = round_up(tile.count, kLanes);
+        Floats products[kCount][kTileKeys + 1];
+        // Two keys at a time. If the second has another shift, its product is wrong, and is done again.
+        for (Int key = 0; key < padded; key += tile.turns[key + 1] == turn_ ? 2 : 1) {
+            if (tile.turns[key] != turn_) turn(tile.turns[key]);
+            const Stored* const* keys = tile.keys + key;
+            Floats sums[2][kCount];
+            AKV_UNROLLED(c, kCount) sums[0][c] = sums[1][c] = Floats{};
+            for (Int d = 0; d < dim; d += kPair) {
+                Floats parts[2][2];
+                ahead.advance();
+                AKV_UNROLLED(k, 2) load_pair(keys[k] + d, parts[k][0], parts[k][1]);
+                AKV_UNROLLED(half, 2)
+                    AKV_UNROLLED(c, kCount) {
+                        Floats query = in_register(load(queries + c * dim + d + half * kLanes));
+                        sums[0][c] = multiply_add(query, parts[0][half], sums[0][c]);
+                        sums[1][c] = multiply_add(query, parts[1][half], sums[1][c]);
                     }
-                    AKV_UNROLLED(half, 2)
-                        AKV_UNROLLED(c, kCount) {
-                            Floats query = in_register(load(queries + c * dim + d + half * kLanes));
-                            sums[0][c] = multiply_add(query, parts[0][half], sums[0][c]);
-                            sums[1][c] = multiply_add(query, parts[1][half], sums[1][c]);
-                        }
-                }
-                AKV_UNROLLED(c, kCount) products[c][lane] = sums[0][c], products[c][lane + 1] = sums[1][c];
             }
-            AKV_UNROLLED(c, kCount) store(scores[c] + group, sums_of_lanes(products[c]));
+            AKV_UNROLLED(c, kCount) products[c][key] = sums[0][c], products[c][key + 1] = sums[1][c];
         }
+        for (Int key = 0; key < padded; key += kLanes)
+            AKV_UNROLLED(c, kCount) store(scores[c] + key, sums_of_lanes(products[c] + key));
     }
 
     // Turns a column's scores into weights. Returns the factor by which its earlier sums shrink.
@@ -166,6 +193,7 @@ class FewColumns {
 
     Columns columns_;
     float *partials_, *queries_, *unturned_;
+    const float* turn_ = nullptr;  // of queries_
 };
 
 // Lanes run across the columns, so both products are register-blocked and no sum crosses lanes. For prefill.
@@ -187,27 +215,17 @@ class ManyColumns {
     }
 
     void set_query(Int column, const float* query, float scale) {
-        float* to = reinterpret_cast<float*>(unturned(column / kBlock)) + column % kBlock;
+        float* to = reinterpret_cast<float*>(queries(column / kBlock)) + column % kBlock;
         for (Int d = 0; d < columns_.head_dim; ++d) to[d * kBlock] = query[d] * scale;
     }
 
-    void turn(const float* turn) {
-        Int half = columns_.head_dim / 2;
-        for (Int block = 0; block < blocks_; ++block) {
-            const Floats* from = unturned(block);
-            Floats* to = queries(block);
-            for (Int i = 0; i < half * kWidth; ++i) {
-                Floats a = from[i], b = from[half * kWidth + i];
-                float cos = turn[i / kWidth], sin = turn[half + i / kWidth];
-                to[i] = a * cos - b * sin, to[half * kWidth + i] = b * cos + a * sin;
-            }
-        }
-    }
-
-    void add(const Tile& tile) {
+    // With so many queries, it is less work to turn the copy of each key the other way.
+    void add(const Tile& tile, const Tile& next) {
         for (Int key = 0; key < round_up(tile.count, kHeight); ++key) {
-            widen_row(tile.keys[key], keys_ + key * stride());
-            widen_row(tile.keys[key] + tile.to_values, values_ + key * stride());
+            float* copy = keys_ + key * stride();
+            widen_row(tile.keys[key], next.keys[key], copy);
+            rotate<-1>(copy, tile.turns[key], columns_.head_dim, copy);
+            widen_row(tile.keys[key] + columns_.dim, next.keys[key] + columns_.dim, values_ + key * stride());
         }
         for (Int block = 0; block < blocks_; ++block) {
             Int last_column = std::min(columns_.count, (block + 1) * kBlock) - 1;
@@ -235,18 +253,17 @@ class ManyColumns {
   private:
     static constexpr int kHeight = kRegisters / 4;  // with kWidth sums each, this fills the registers
 
-    // A block's state is rows of kWidth vectors: dim each of queries, turned queries and sums; the maximum; the total.
-    Int block_vectors() const { return (3 * columns_.dim + 2) * kWidth; }
-    Floats* unturned(Int block) const { return state_ + block * block_vectors(); }
-    Floats* queries(Int block) const { return unturned(block) + columns_.dim * kWidth; }
+    // A block's state is rows of kWidth vectors: dim each of queries and sums; the maximum; the total.
+    Int block_vectors() const { return (2 * columns_.dim + 2) * kWidth; }
+    Floats* queries(Int block) const { return state_ + block * block_vectors(); }
     Floats* sums(Int block) const { return queries(block) + columns_.dim * kWidth; }
     Floats* most(Int block) const { return sums(block) + columns_.dim * kWidth; }
     Floats* total(Int block) const { return most(block) + kWidth; }
     Int stride() const { return columns_.dim + 16; }  // not a power of two, or a column would share a few cache sets
 
-    AKV_INLINE void widen_row(const Stored* from, float* to) const {
+    AKV_INLINE void widen_row(const Stored* from, const Stored* next, float* to) const {
         for (Int d = 0; d < columns_.dim; d += kPair) {
-            __builtin_prefetch(from + kTileKeys * columns_.dim + d);
+            __builtin_prefetch(next + d);
             Floats first, second;
             load_pair(from + d, first, second);
             store(to + d, first), store(to + d + kLanes, second);

@@ -1,0 +1,86 @@
+// Weights in the storage type, and their product with a tile of rows. They are widened as they are loaded: one row
+// streams them, and many rows reuse them from the cache.
+#pragma once
+
+#include "simd.h"
+#include "tile.h"
+
+class StoredPanels {
+  public:
+    static constexpr int kChunk = 16;  // inputs are padded to whole chunks
+    static constexpr int kChunkWords = kDot ? kChunk / 2 : kChunk;
+
+    static Int bytes(Int outputs, Int inputs) { return kStreams * stream_size(outputs, inputs) * sizeof(Stored); }
+
+    // [kStreams][panels][chunks][kChunk / kStreams][kPair]; with kDot, [..][..][..][kChunk / kStreams / 2][kPair][2]
+    static void pack_panel(const Stored* weight, Int outputs, Int inputs, Int panel, void* panels) {
+        Int depth = round_up(inputs, kChunk), stream = stream_size(outputs, inputs);
+        Stored* to = static_cast<Stored*>(panels) + panel * depth / kStreams * kPair;
+        for (Int column = 0; column < kPair; ++column) {
+            Int output = panel * kPair + column;
+            Int in_pair = AKV_BFLOAT16 ? column % kLanes * 2 + column / kLanes : column;
+            for (Int k = 0; k < depth; ++k) {
+                Int i = k / kChunk * kShare + k % kShare;
+                Int at = kDot ? (i / 2 * kPair + column) * 2 + i % 2 : i * kPair + in_pair;
+                to[k % kChunk / kShare * stream + at] =
+                    output < outputs && k < inputs ? weight[output * inputs + k] : Stored{};
+            }
+        }
+    }
+
+    static AKV_INLINE void pack_chunk(const float* x, float* to) {
+        if constexpr (kDot) {
+            static_assert(!kDot || kLanes == kChunk);
+            store(to, __builtin_convertvector(narrow(load(x), Floats{}), Halves));
+        } else {
+            std::copy_n(x, kChunk, to);
+        }
+    }
+
+    template <int kRows>
+    static void multiply(const Linear& linear, Int panel, const float* x, Floats (*totals)[2]) {
+        constexpr int kChains = kRows <= 2 ? 2 : 1;  // too few sums would wait on their own last addition
+        constexpr int kStep = kDot ? 2 * kPair : kPair, kShareWords = kChunkWords / kStreams;
+        Int depth = round_up(linear.inputs, kChunk), stream = stream_size(linear.outputs, linear.inputs);
+        const Stored* share = static_cast<const Stored*>(linear.panels) + panel * depth / kStreams * kPair;
+        Floats sums[kChains][kRows][2];
+        AKV_UNROLLED(chain, kChains)
+            AKV_UNROLLED(row, kRows) sums[chain][row][0] = sums[chain][row][1] = Floats{};
+
+        for (Int k = 0; k < depth; k += kChunk, x += kTileRows * kChunkWords, share += kShare * kPair) {
+            AKV_UNROLLED(word, kChunkWords) {
+                const Stored* weights = share + word / kShareWords * stream + word % kShareWords * kStep;
+                if (word % kShareWords * kStep * sizeof(Stored) % 64 == 0) read_ahead<kRows, kStep>(weights);
+                auto& sum = sums[word % kChains];
+                if constexpr (kDot) {
+                    Words first = load<Words>(weights), second = load<Words>(weights + kPair);
+                    AKV_UNROLLED(row, kRows) {
+                        Words input = load<uint32_t>(x + row * kChunkWords + word) + Words{};
+                        sum[row][0] = dot_add(input, first, sum[row][0]);
+                        sum[row][1] = dot_add(input, second, sum[row][1]);
+                    }
+                } else {
+                    Floats first, second;
+                    load_pair(weights, first, second);
+                    AKV_UNROLLED(row, kRows) {
+                        Floats input = splat(x[row * kChunkWords + word]);
+                        sum[row][0] = multiply_add(input, first, sum[row][0]);
+                        sum[row][1] = multiply_add(input, second, sum[row][1]);
+                    }
+                }
+            }
+        }
+        AKV_UNROLLED(row, kRows)
+            AKV_UNROLLED(half, 2)
+                totals[row][half] =
+                    kChains == 2 ? sums[0][row][half] + sums[kChains - 1][row][half] : sums[0][row][half];
+    }
+
+  private:
+    static constexpr int kShare = kChunk / kStreams;  // a chunk's inputs in each stream
+    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+    static Int stream_size(Int outputs, Int inputs) {
+        return round_up(outputs, kPair) * round_up(inputs, kChunk) / kStreams;
+    }
+};
