@@ -9,6 +9,11 @@ from akv.system.kernels import NativeDecoder
 from tests.tiny import save_tiny_model
 
 
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
 def test_the_default_is_native_bfloat16(tiny_folder):
     engine = load_engine(str(tiny_folder), stop_tokens=[7])
     assert isinstance(engine.forward, NativeDecoder)

@@ -30,10 +30,11 @@ class Gpu:
         if properties.major < 8:  # no bfloat16, and not supported by Triton
             raise ModelError(f"the {self.name} has compute capability {properties.major}, and AKV needs 8 or more")
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool cannot be used again once its last graph is gone
         self._stream = torch.cuda.Stream()
 
     def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
+        release_memory()
         return torch.cuda.mem_get_info(self.device)[0]
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
@@ -44,6 +45,7 @@ class Gpu:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             result = step()
+        self._graphs.append(graph)
 
         def replay() -> torch.Tensor:
             graph.replay()

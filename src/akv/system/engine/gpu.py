@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of
 from akv.system.engine.cuda import Gpu
@@ -24,7 +25,8 @@ def prepare(model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int |
     if (needed := model.get_memory_footprint() + _WORKING_BYTES) > (free := gpu.free_bytes()):
         raise ModelError(f"it needs {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} GiB are free")
     model.to(gpu.device)
-    shape, probe = shape_of(model, window), Probe(model)
+    with sdpa_kernel(SDPBackend.MATH):  # the rotation check needs a lone token's weight on itself to be exactly 1
+        shape, probe = shape_of(model, window), Probe(model)
     capacity = _capacity(shape.entry_bytes(model.dtype), gpu.free_bytes() - _WORKING_BYTES, window, cache_tokens)
     slots = max(capacity, PROBE_TOKENS)
 
