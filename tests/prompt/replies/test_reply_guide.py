@@ -3,10 +3,13 @@ import re
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from akv.prompt import PromptError
+from akv.prompt import PromptError, Renderer
 from akv.prompt.replies import Constraint, Replies
 from tests.prompt.replies.families import READ, SAMPLES, TOOLS, model, read, tool
+from tests.tiny import TEMPLATE
 
 families = pytest.mark.parametrize("family", SAMPLES)
 spellings = pytest.mark.parametrize("special", [True, False], ids=["tokens", "spelled"])
@@ -217,3 +220,22 @@ def test_a_real_vocabulary_may_spell_a_call_as_its_tokenizer_does(smollm_rendere
         for token in smollm_tokenizer.encode(text):
             guide.advance(token)
         assert np.flatnonzero(guide.allowed()).tolist() == [2, 50_000]
+
+
+def test_a_sentencepiece_vocabulary_is_guided_with_or_without_its_leading_space():
+    pieces = ["</s>", "▁", "a", "▁a", "▁{", *(f"<0x{byte:02X}>" for byte in range(256)), "{"]
+    merges = [("▁", "a"), ("▁", "{")]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE)
+    replies = Replies(Renderer(tokenizer))
+    for first in ("▁{", "{"):
+        guide = replies.guide("", [], Constraint(json_schema={"const": {"a": "a a"}}), [0])
+        tokens = [pieces.index(first)]
+        while tokens[-1] != 0:
+            guide.advance(tokens[-1])
+            tokens.append(int(guide.allowed().argmax()))
+        assert read(replies.parser("", [], []), tokens[:-1])[1] == '{"a": "a a"}'

@@ -82,9 +82,9 @@ class ReplyParser:
         self._read(rest)
         if self._state == self._in_quotes and not cut:
             # The model left a string open, which has hidden every marker since.
-            opener, *rest = self._block
+            opener, *hidden = self._block
             self._block, self._heeds_quotes, self._state = [opener], False, self._in_call
-            self._read("".join(rest))
+            self._read("".join(hidden))
         if self._call_is_open:
             self._close_call("", cut=cut)
         if self._state in (self._at_start, self._in_text):
