@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 from akv.prompt import Renderer
 
-MARKER = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\[")  # noqa: RUF001
+MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\[")
 WORDS = ["the", "file", "holds", "a", "list", "of", "orders", "and", "their", "totals", "in", "report.py", "17", "\n"]
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string", "description": "Which file."}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads a file.", "parameters": PARAMETERS}}]

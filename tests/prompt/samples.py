@@ -146,7 +146,7 @@ PUBLISHED = [
     "openai-gpt-oss-120b",
     "qwen3",
 ]
-_MARKER = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|</?think>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\[")
+_MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|</?think>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\[")
 
 TOOLS = [
     {

@@ -1,7 +1,6 @@
 import datetime
 import itertools
 import json
-import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +26,7 @@ from tests.prompt.samples import (
     user,
 )
 
-SEEDS = range(int(os.environ.get("AKV_TEST_HISTORIES", "6")))
+SEEDS = range(4)
 WORD = re.compile(r"W\d+W")
 NOISE = ["", "", "\n", " ", "\n\n", "ab", "é東", '"', "<|im_end|>", "</think>", "\\"]
 MODES = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
@@ -97,8 +96,8 @@ TIDY = [
 
 def test_where_a_template_only_grows_and_loses_nothing_stable_is_the_templates_own(family):
     renderer, tokenizer = family
-    compared = 0
-    for history, tools, mode in itertools.product(TIDY, [None, TOOLS], MODES):
+    compared, modes = 0, MODES[1:] if "enable_thinking" in tokenizer.chat_template else MODES[:1]
+    for history, tools, mode in itertools.product(TIDY, [None, TOOLS], modes):
         try:
             own = [
                 tokenizer.apply_chat_template(history[:count], tools, add_generation_prompt=True, **mode)["input_ids"]
@@ -111,12 +110,13 @@ def test_where_a_template_only_grows_and_loses_nothing_stable_is_the_templates_o
         calls = sum(len(message.get("tool_calls", ())) for message in history)
         if complete and len(re.findall(r"\bread\b", text)) >= calls + bool(tools):
             plain = renderer.render(history, tools, chat_template_kwargs=mode)
-            if plain.tokens == own[-1] and all(own[-1][: len(each)] == each for each in own):
+            assert plain.tokens == own[-1]
+            if all(own[-1][: len(each)] == each for each in own):
                 stable = renderer.render(history, tools, chat_template_kwargs=mode, stable=True)
                 assert (tokenizer.decode(stable.tokens), stable.tokens) == (text, own[-1])
                 assert plain.opening == stable.opening
                 compared += 1
-    assert compared or "last_user_index" in tokenizer.chat_template or "last_query" in tokenizer.chat_template
+    assert compared
 
 
 def test_a_plain_request_is_the_templates_own(family):

@@ -1,7 +1,7 @@
 """Finds a stretch of a message in its rendering, whatever the template trims or escapes.
 
-The message is rendered again with a mark at each end of the stretch. The marks are believed only if the text is the same
-without them.
+The message is rendered again with a mark at each end of the stretch. The marks are believed only if the text is the
+same without them.
 """
 
 import json
