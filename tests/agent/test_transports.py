@@ -187,4 +187,4 @@ def test_the_example_outgrows_the_window_and_reuses_its_cache(tiny_url):
     sent, active, computed = zip(*turns, strict=True)
     assert len(turns) == 8
     assert sent[-1] > server.window_tokens > max(active)
-    assert sum(computed) <= sent[-1] + 20 * len(turns)
+    assert sum(computed) <= sent[-1]

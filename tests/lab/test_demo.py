@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -29,8 +30,13 @@ def fill(folder, files):
     return folder
 
 
-def demo_command(model, *arguments):
-    return [sys.executable, "-m", "akv", "demo", "--model", str(model), *map(str, arguments)]
+@pytest.fixture
+def stand_in(tmp_path_factory, tiny_url):
+    """Takes Python's place in the demo's `akv serve` command: a child that announces the session's server and waits."""
+    path = tmp_path_factory.mktemp("stand-in") / "python"
+    path.write_text(f"#!/bin/sh\necho 'Serving tiny at {tiny_url}'\nexec sleep 120\n")
+    path.chmod(0o755)
+    return str(path)
 
 
 def numbers(line):
@@ -104,16 +110,17 @@ def test_a_folder_with_nothing_to_read_is_one_line_before_any_server_starts(tmp_
     assert (output, errors.count("\n"), words in errors) == ("", 1, True)
 
 
-def test_a_server_that_cannot_start_ends_the_demo_with_its_reason(tmp_path):
-    done = subprocess.run(demo_command(tmp_path), capture_output=True, text=True)
-    assert done.returncode == 1
-    assert re.search(r"akv serve: .*\nakv demo: the server for .* did not start", done.stderr)
+def test_a_server_that_cannot_start_ends_the_demo_with_its_reason(tmp_path, capfd):
+    assert main(["demo", "--model", str(tmp_path)]) == 1
+    assert re.search(r"akv serve: .*\nakv demo: the server for .* did not start", capfd.readouterr().err)
 
 
-def test_the_demo_reads_twice_the_window_then_compares_the_turns_that_both_did(tmp_path, tiny_folder):
+def test_the_demo_reads_twice_the_window_then_compares_the_turns_that_both_did(tmp_path, stand_in, monkeypatch, capsys):
     folder = fill(tmp_path, {"[red]\x1b.txt": "[/] \x1b[2J 日本語\n" * 20})
-    command = demo_command(tiny_folder, folder, "--seconds", 0)
-    output = subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "80"})
+    monkeypatch.setattr(sys, "executable", stand_in)
+    monkeypatch.setenv("COLUMNS", "80")
+    assert main(["demo", str(folder), "--seconds", "0"]) == 0
+    output = capsys.readouterr().out
 
     reading, comparison = output.split("2. The same turns")
     read = [numbers(line) for line in reading.splitlines() if re.match(r" *\d+ .*\d s ", line)]
@@ -140,16 +147,25 @@ def test_the_demo_reads_twice_the_window_then_compares_the_turns_that_both_did(t
     assert max(map(len, output.splitlines())) <= 80
 
 
-@pytest.mark.parametrize("ending", ["finished", "terminated", "pipe closed"])
-def test_the_server_stops_however_the_demo_ends(tiny_folder, ending):
-    with subprocess.Popen(demo_command(tiny_folder), stdout=subprocess.PIPE, text=True) as demo:
+def test_the_demo_starts_a_real_server_finishes_both_parts_and_stops_it(tiny_folder, capsys):
+    children = psutil.Process().children()
+    assert main(["demo", "--model", str(tiny_folder)]) == 0
+    prose = " ".join(capsys.readouterr().out.split())
+    assert ("Serving " in prose, "turns that both did" in prose, "Stopped for time" in prose) == (True, True, False)
+    assert set(psutil.Process().children()) <= set(children)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "pipe closed"])
+def test_the_server_stops_when_the_demo_is_cut_short(stand_in, ending):
+    # Only the server needs torch, and Transformers takes seconds to import it when it is there.
+    code = "import sys, akv.cli.demo; sys.modules['torch'] = None; akv.cli.demo.EXTRA = 'lab'; "
+    code += f"sys.executable = {stand_in!r}; sys.exit(akv.cli.main())"
+    with subprocess.Popen([sys.executable, "-c", code, "demo"], stdout=subprocess.PIPE, text=True) as demo:
         assert any(line.startswith("Serving") for line in demo.stdout)
         (server,) = psutil.Process(demo.pid).children()
         if ending == "terminated":
             demo.terminate()
-        elif ending == "pipe closed":
-            demo.stdout.close()
         else:
-            assert "Stopped for time" not in demo.stdout.read()
-        assert (demo.wait() == 0) == (ending == "finished")
+            demo.stdout.close()
+        assert demo.wait() in ({128 + signal.SIGTERM} if ending == "terminated" else {1, 120})
     assert not server.is_running()
