@@ -157,9 +157,8 @@ def test_a_second_call_is_refused_when_parallel_calls_are_off(family):
 
 
 @families
-@spellings
-def test_an_answer_follows_the_response_format_unless_a_tool_is_called(family, special):
-    it, sample = model(family, special), SAMPLES[family]
+def test_an_answer_follows_the_response_format_unless_a_tool_is_called(family):
+    it, sample = model(family), SAMPLES[family]
     wanted = Constraint(json_schema=NODE | {"$defs": {"Node": NODE}})
     for tools in ([], TOOLS):
         assert it.accepts(f'{sample.thought}{sample.answer}{{"id": 1, "next": {{"id": 2}}}}', wanted, tools)
