@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint setup
+CLIENTS := .venv-clients
+
+.PHONY: demo test lint clients setup
 
 demo: setup
 	$(BIN)/akv demo
@@ -17,6 +19,17 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Real agent frameworks and coding agents against the server. Too heavy for CI; needs npm.
+clients: setup $(CLIENTS)/.installed
+	$(BIN)/pytest tests/clients
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip --quiet install --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --no-audit --no-fund
+	touch $@
 
 setup: $(VENV)/.installed
 
