@@ -165,7 +165,7 @@ def time_attention(sizes: Sizes, gpu: cuda.Gpu, batch: int, rows: int, depth: in
     heads, kv_heads, dim = (sizes.model[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     shape = AttentionShape(1, heads, kv_heads, dim, 1e6 ** -np.linspace(0, 1, dim // 2, endpoint=False))
     length, dtype = depth + rows, sizes.dtypes[-1]
-    attention = TritonAttention(shape, batch * length, dtype, gpu.device, gpu.processors)
+    attention = TritonAttention(shape, batch * length, dtype, gpu.device, gpu.processors, gpu.shared_bytes)
     queries = torch.randn(batch, rows, heads, dim, dtype=dtype, device=gpu.device)
     keys, values = torch.randn(2, batch, length, kv_heads, dim, dtype=dtype, device=gpu.device)
     attention._entries[0, :, :, :-1] = torch.stack([keys, values]).flatten(1, 2).transpose(1, 2)
@@ -264,7 +264,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
     if arguments.interpret:
-        gpu = SimpleNamespace(name="interpreter", device=torch.device("cpu"), processors=2)
+        gpu = SimpleNamespace(name="interpreter", device=torch.device("cpu"), processors=2, shared_bytes=2**17)
         gpu.free_bytes, gpu.capture = lambda: 2**31, lambda step: step
     elif cuda.is_present():
         gpu = cuda.Gpu()

@@ -9,6 +9,7 @@ class NoGpu:
 
     name = "interpreter"
     processors = 4
+    shared_bytes = 2**17
     memory_bytes = 2**30 + 2**23
 
     def __init__(self):

@@ -1,7 +1,7 @@
 """The engine against `akv.reference`, on tiny random models."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations
 
 import pytest
@@ -47,11 +47,19 @@ MODELS = {
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @cache
-    def load(name, kernels):
-        folder = save_tiny_model(tmp_path_factory.mktemp("model"), **MODELS[name])
-        return tiny_model(**MODELS[name]), load_engine(str(folder), dtype="float32", kernels=kernels, cache_tokens=4096)
+    def save(name):
+        return tiny_model(**MODELS[name]), str(save_tiny_model(tmp_path_factory.mktemp("model"), **MODELS[name]))
 
-    return load
+    @cache
+    def load(name, kernels):
+        model, folder = save(name)
+        engine = load_engine(folder, device="cpu", dtype="float32", kernels=kernels, cache_tokens=4096, threads=2)
+        torch.set_num_threads(1)  # the native kernels keep their two; torch's would only spin on matrices this small
+        return model, engine
+
+    threads = torch.get_num_threads()
+    yield load
+    torch.set_num_threads(threads)
 
 
 def request_for(tokens, operations, max_tokens=1):
@@ -76,10 +84,17 @@ def distribution(update):
     return torch.tensor([logprob for _, logprob in sorted(update.top_logprobs)])
 
 
+@lru_cache(maxsize=256)
+def reference(model, tokens, operations, reply):
+    with torch.inference_mode():
+        return torch.stack(reference_logprobs(model, tokens, operations, reply))
+
+
 def assert_exact(model, request, updates):
-    expected = reference_logprobs(model, request.tokens, request.operations, [update.token for update in updates[:-1]])
-    for update, logprobs in zip(updates, expected, strict=False):
-        torch.testing.assert_close(distribution(update), logprobs, atol=5e-4, rtol=0)
+    if updates:
+        reply = tuple(update.token for update in updates[:-1])
+        expected = reference(model, tuple(request.tokens), tuple(request.operations), reply)
+        torch.testing.assert_close(torch.stack([distribution(each) for each in updates]), expected, atol=5e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])

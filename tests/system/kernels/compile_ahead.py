@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from akv.system.kernels import AttentionShape, Layout, TritonAttention
 
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+
 
 def describe(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
@@ -30,7 +32,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma" in re.findall(r"(mma)(?:\.sync|_async)", ptx),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma|tcgen05", ptx)),
         "prefetches": "cp.async" in ptx,
     }
 
@@ -49,14 +51,16 @@ def main(capability, *cases):
     triton.JITFunction.run = compile_only
     for case in cases:
         dtype, head_dim = getattr(torch, case.split(":")[0]), int(case.split(":")[1])
-        for capacity, rows in ((4000, 100), (4095, 32)):  # neither may call for a compilation of its own
+        for layer, (capacity, rows) in enumerate(
+            [(4000, 100), (4095, 32)]
+        ):  # neither may call for a compilation of its own
             shape = AttentionShape(2, 32, 8, head_dim, np.ones(head_dim // 2))
-            attention = TritonAttention(shape, capacity, dtype, torch.device("cpu"), 132)
+            attention = TritonAttention(shape, capacity, dtype, torch.device("cpu"), 132, SHARED_BYTES[target.arch])
             layout = Layout(np.arange(rows + 1), np.array([(1, 1), (rows, 1)]), np.array([(0, 3000, 0)] * 2))
             queries, keys, values = torch.zeros(rows + 1, 48, head_dim, dtype=dtype).split([32, 8, 8], dim=1)
-            attention.bind(layout)(rows % 3 % 2, queries, keys, values, 1.0)
+            attention.bind(layout)(layer, queries, keys, values, 1.0)
         for kernel in compiled.values():
-            print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+            print(json.dumps({"case": case, "shared_limit": SHARED_BYTES[target.arch], **describe(kernel)}), flush=True)
         compiled.clear()
 
 

@@ -66,7 +66,8 @@ def check(gpu, sizes, row_counts, dtype=torch.float32, sharpness=1, window=None,
     queries = torch.randn(CAPACITY, shape.heads, shape.head_dim, generator=generator).to(dtype)
     keys, values = torch.randn(2, CAPACITY, shape.kv_heads, shape.head_dim, generator=generator).to(dtype)
     sinks = 3 * torch.randn(2, shape.heads, generator=generator) if has_sinks else None
-    attention = TritonAttention(shape, CAPACITY, dtype, gpu.device, 24, windows=[None, window], sinks=sinks)
+    features = {"windows": [None, window], "sinks": sinks}
+    attention = TritonAttention(shape, CAPACITY, dtype, gpu.device, 24, gpu.shared_bytes, **features)
     # Far out, so that shifts are large, and with gaps, since neighbouring slots need not hold neighbouring positions.
     computed_at = 3_000_000 + random.choice([1, 1, 1, 4], CAPACITY).cumsum()
 
@@ -140,7 +141,7 @@ def test_it_compiles_for_hopper_once_a_form_and_fits_its_shared_memory():
     kernels = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
     assert [kernel["kernel"] for kernel in kernels] == ["attend", "merge", "attend"] * len(cases)
     for kernel in kernels:
-        assert kernel["shared_bytes"] <= 227 * 1024
+        assert kernel["shared_bytes"] <= kernel["shared_limit"]
         assert kernel["spilled_bytes"] <= 128
         if kernel["kernel"] == "attend":
             assert kernel["prefetches"]

@@ -27,6 +27,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.processors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_multiprocessor
         if properties.major < 8:  # no bfloat16, and not supported by Triton
             raise ModelError(f"the {self.name} has compute capability {properties.major}, and AKV needs 8 or more")
         self._pool = torch.cuda.graph_pool_handle()

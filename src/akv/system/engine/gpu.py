@@ -35,7 +35,7 @@ def prepare(model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int |
         forward, running = Modules(model, TorchAttention(shape, slots, model.dtype, gpu.device)), "torch kernels"
     else:
         check_kernel(shape, model.dtype, gpu)
-        attention = TritonAttention(shape, slots, model.dtype, gpu.device, gpu.processors)
+        attention = TritonAttention(shape, slots, model.dtype, gpu.device, gpu.processors, gpu.shared_bytes)
         forward, running = Modules(model, attention), "Triton kernels"
         if Graphs.supports(model.config):
             forward, running = Graphs(forward, attention, gpu.capture), "Triton kernels, graphs"
@@ -50,7 +50,7 @@ def check_kernel(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu) -> None:
     generator = torch.Generator().manual_seed(0)
     keys, values = torch.randn(2, 400, shape.kv_heads, shape.head_dim, generator=generator).to(dtype)
     queries = 2 * torch.randn(400, shape.heads, shape.head_dim, generator=generator).to(dtype)
-    ours = TritonAttention(shape, 400, dtype, gpu.device, gpu.processors)
+    ours = TritonAttention(shape, 400, dtype, gpu.device, gpu.processors, gpu.shared_bytes)
     plain = TorchAttention(shape, 400, torch.float32)
     earlier = [(70, 130, -100_000), (3, 1, -7), (0, 200, -1)]
     for layout in (

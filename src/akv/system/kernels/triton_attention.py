@@ -35,6 +35,7 @@ class TritonAttention:
         dtype: torch.dtype,
         device: torch.device,
         processors: int,
+        shared_bytes: int = 99 * 1024,  # of a processor: the least that a supported GPU has
         *,
         windows: Sequence[int | None] | None = None,
         sinks: torch.Tensor | None = None,
@@ -46,7 +47,7 @@ class TritonAttention:
         self._kernels = triton_kernels
         self._group = shape.heads // shape.kv_heads
         self._block_dim = _block(shape.head_dim)
-        self._decode, self._prefill = _forms(self._group, self._block_dim, dtype)
+        self._decode, self._prefill = _forms(self._group, self._block_dim, dtype, shared_bytes)
         self._programs = -(-2 * processors // shape.kv_heads)  # for each key head
         self._windows = list(windows or [None] * shape.layers)
         self._computed_at = np.zeros(capacity + 1, dtype=np.int64)
@@ -73,6 +74,7 @@ class TritonAttention:
         for window in set(self._windows):
             visible = visible_keys(layout, extents)
             if window:
+                assert layout.positions is not None
                 self._computed_at[layout.slots] = layout.positions
                 visible = within_window(visible, extents, self._computed_at, window)
             tables[f"visible {window}"] = visible
@@ -143,13 +145,14 @@ class TritonAttention:
         return out
 
 
-def _forms(group: int, block_dim: int, dtype: torch.dtype) -> tuple[_Form, _Form]:
-    """For decode and for prefill. Both fit the 99 KB of shared memory that the smallest supported GPUs have."""
+def _forms(group: int, block_dim: int, dtype: torch.dtype, shared_bytes: int) -> tuple[_Form, _Form]:
+    """For decode and for prefill."""
     least = _block(group)
     if dtype == torch.float32:  # without tensor cores, which would round it
         return _Form("decode", least, 16, 4, 2), _Form("prefill", max(least, 32), 16, 8, 2)
     keys = 64 if block_dim <= 128 else 32
-    return _Form("decode", least, keys, 4, 3), _Form("prefill", max(least, 2 * keys), keys, 8, 3)
+    stages = 3 if shared_bytes >= 2**17 else 2
+    return _Form("decode", least, keys, 4, 3), _Form("prefill", max(least, 2 * keys), keys, 8, stages)
 
 
 def _block(size: int) -> int:
