@@ -89,8 +89,8 @@ TIDY = [
     [user("W1W"), assistant("W2W."), user("W3W"), assistant("W4W"), user("W5W")],
     [system("W0W"), user("W1W"), assistant("W2W"), system("W3W"), user("W4W"), assistant("W5W"), user("W6W")],
     [system("W0W"), user("W1W"), assistant("", {"path": "W2W"}), result("W3W"), assistant("W4W"), user(" W5W\n")],
-    [user("W1W"), assistant("W2W", {"a": "W3W"}, {}), result("W4W"), result("W5W", 1), assistant("", {}), result("")],
-    [user("W1W"), assistant("", {}, reasoning_content="W2W"), result("W3W"), assistant("", {}), result("W4W")],
+    [user("W1W"), assistant("W2W", {"a": "W3W"}, {"b": "W4W"}), result("W5W"), result("", 1)],
+    [user("W1W"), assistant("", {}, reasoning_content="W2W"), result("W3W")],
 ]
 
 
@@ -107,8 +107,7 @@ def test_where_a_template_only_grows_and_loses_nothing_stable_is_the_templates_o
             continue
         text = tokenizer.decode(own[-1])
         complete = WORD.findall(text) == WORD.findall(json.dumps(history)) and ("Reads a" in text) == bool(tools)
-        calls = sum(len(message.get("tool_calls", ())) for message in history)
-        if complete and len(re.findall(r"\bread\b", text)) >= calls + bool(tools):
+        if complete:
             plain = renderer.render(history, tools, chat_template_kwargs=mode)
             assert plain.tokens == own[-1]
             if all(own[-1][: len(each)] == each for each in own):

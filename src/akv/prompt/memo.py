@@ -5,7 +5,7 @@ import marshal
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
 _ENTRY_BYTES = 500  # the objects around an entry's text
@@ -36,7 +36,7 @@ class Memo(Generic[_Value]):
                 self._free_bytes += self._entries.popitem(last=False)[1][1]
         return value
 
-    def of_json(self, given: object, work: Callable[[], _Value]) -> _Value:
+    def of_json(self, given: Any, work: Callable[[], _Value]) -> _Value:
         """The result of `work`, which reads `given` and makes something of its size."""
         try:
             key = marshal.dumps(given, 2)  # the last version whose bytes do not depend on reference counts

@@ -31,7 +31,7 @@ class ReplyWriter:
         handover = self._frame.handover(after_result)
         speaker, opening = handover.speaker, handover.opening
         write = partial(self._frame.reply, after_result=after_result)
-        reasoning = message.get("reasoning_content", "")
+        reasoning: str = message.get("reasoning_content", "")
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         misplaced = message["content"] if "tool_calls" in message and not self._habits.writes_text_before_calls else ""
         if not misplaced:
