@@ -1,4 +1,4 @@
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -17,12 +17,15 @@ class NativeAttention:
         entry_bytes = 2 * padded_dim * library.dtype.itemsize
         self._entries = library.arena.take(shape.layers * shape.kv_heads * capacity * entry_bytes)
         self.c = CEntries(self._entries.data_ptr(), capacity, shape.heads, shape.kv_heads, shape.head_dim)
+        # One step of decoding has the shifts of the step before.
+        self._turns_undoing = lru_cache(maxsize=1)(lambda shifts: shape.turns(-np.array(shifts)))
 
     def describe(self, layout: Layout) -> CLayout:
         """The layout as the kernel takes it, with each shift replaced by the turn of the query that undoes it."""
         shifts, turn_of_extent = np.unique(layout.extents[:, 2], return_inverse=True)
         extents = np.column_stack([layout.extents[:, :2], turn_of_extent])
-        arrays = [np.ascontiguousarray(a) for a in (layout.slots, layout.segments, extents, self.shape.turns(-shifts))]
+        turns = self._turns_undoing(tuple(shifts.tolist()))
+        arrays = [np.ascontiguousarray(array) for array in (layout.slots, layout.segments, extents, turns)]
         described = CLayout(len(layout.slots), len(layout.segments), *(array.ctypes.data for array in arrays))
         described.arrays = arrays  # they must live as long as the pointers to them
         return described
