@@ -7,32 +7,19 @@ Every engine first reads the same `--depth` tokens. Each round then gives each i
 import argparse
 import random
 import statistics
-import time
 from dataclasses import replace
 
 import machine
+from versus.engine import timed
 
-from akv.system.engine import Engine, Request, Sampling, load_engine
+from akv.system.engine import Engine, load_engine
 from akv.system.engine.scheduler import Scheduler
 
 PREFILL_TOKENS, DECODE_TOKENS = 512, 64
 
 
-def seconds(engine: Engine, tokens: list[int], decode_tokens: int = 0) -> tuple[float, float]:
-    """To the first token, and from it to the last."""
-    sampling = Sampling(temperature=0, max_tokens=decode_tokens + 1, ignore_eos=True)
-    started = time.perf_counter()
-    engine.add(engine.prepare(Request(tokens, sampling=sampling)))
-    while not engine.step():
-        pass
-    first = time.perf_counter()
-    while engine.busy:
-        engine.step()
-    return first - started, time.perf_counter() - first
-
-
 def load(model: str, kernels: str, dtype: str, cache_tokens: int) -> Engine:
-    engine = load_engine(model, kernels=kernels, dtype=dtype, cache_tokens=cache_tokens)
+    engine = load_engine(model, device="cpu", kernels=kernels, dtype=dtype, cache_tokens=cache_tokens)
     if kernels == "native":
         return engine
     return replace(engine, scheduler=Scheduler(engine.scheduler.cache, chunk_tokens=PREFILL_TOKENS))
@@ -52,14 +39,15 @@ def main() -> None:
     draw = random.Random(0)
     prefix = draw.choices(range(native.vocabulary), k=arguments.depth)
     for engine in engines.values():
-        seconds(engine, [*prefix, 0])
+        timed(engine, [*prefix, 0])
 
     rates: dict[tuple[str, str], list[tuple[float, float]]] = {path: [] for path in paths}
     for _ in range(arguments.rounds):
         new = draw.choices(range(native.vocabulary), k=PREFILL_TOKENS + 1)
         for path, engine in engines.items():
-            prefill_s, _ = seconds(engine, prefix + new[1:])
-            _, decode_s = seconds(engine, prefix + new[:1], DECODE_TOKENS)
+            prefill_s = timed(engine, prefix + new[1:]).first_token_s
+            reply = timed(engine, prefix + new[:1], [], DECODE_TOKENS + 1)
+            decode_s = reply.whole_s - reply.first_token_s
             rates[path].append((PREFILL_TOKENS / prefill_s, DECODE_TOKENS / decode_s))
 
     print(f"{machine.describe()}\n{arguments.model}: {native.description}")
