@@ -1,18 +1,28 @@
 """`akv check`: checks that anyone can repeat, one subcommand each."""
 
 import argparse
+import importlib.util
 import json
 
 from akv.cli.errors import CommandError
 
-SUMMARY = "Check an installation against published figures."
+SUMMARY = "Check a server, or what this client sends."
 EXTRA = None
 
 _WIRE = "Run the lifecycle published for akv-agent 0.2.0 on this client, and compare what it sends. Needs no server."
+_SERVER = "Test from outside that a server drops and repositions exactly. It fills the cache: use an idle server."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     checks = parser.add_subparsers(required=True, metavar="CHECK")
+    server = checks.add_parser("server", help=_SERVER, description=_SERVER)
+    server.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
+    server.add_argument(
+        "--model", metavar="NAME", help="also compare with this Hugging Face model or folder, run here in float32"
+    )
+    server.add_argument("--api-key", metavar="KEY", help="sent to the server as a bearer token")
+    server.add_argument("--json", action="store_true", help="print the report as JSON instead of text")
+    server.set_defaults(check=_check_server)
     wire = checks.add_parser("wire", help=_WIRE, description=_WIRE)
     wire.add_argument("--json", action="store_true", help="print the report as JSON instead of tables")
     wire.set_defaults(check=_check_wire)
@@ -21,6 +31,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     arguments.check(arguments)
     return 0
+
+
+def _check_server(arguments: argparse.Namespace) -> None:
+    from akv.lab.checks.server import report
+    from akv.lab.checks.server.endpoint import Endpoint
+    from akv.lab.checks.server.suite import check_server
+    from akv.lab.checks.text import one_line
+    from akv.lab.errors import LabError
+
+    if arguments.model and not all(map(importlib.util.find_spec, ("jinja2", "torch", "transformers"))):
+        raise CommandError("--model needs torch and Transformers. Install them with: pip install 'akv-agent[system]'")
+    findings = []
+    try:
+        endpoint = Endpoint.connect(arguments.url, arguments.api_key)
+        if not arguments.json:
+            print(report.heading(endpoint), flush=True)
+        for finding in check_server(endpoint, arguments.model):
+            findings.append(finding)
+            if not arguments.json:
+                print(*report.lines_of(finding), sep="\n", flush=True)
+    except LabError as error:
+        raise CommandError(one_line(str(error))) from error
+    print(json.dumps(report.to_json(endpoint, findings), indent=2) if arguments.json else report.summary(findings))
+    if failed := [finding.name for finding in findings if finding.outcome == "fail"]:
+        raise CommandError(f"{len(failed)} of {len(findings)} checks failed, the first being '{failed[0]}'")
 
 
 def _check_wire(arguments: argparse.Namespace) -> None:

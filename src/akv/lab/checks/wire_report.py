@@ -1,11 +1,10 @@
 """The wire check's result, for people and for programs."""
 
-import json
 import platform
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from akv.agent import JsonDict
+from akv.lab.checks.text import table
 from akv.lab.checks.wire import WireResult
 
 # Stored results must open in every later release: add keys freely, and never rename one or change its meaning.
@@ -58,30 +57,10 @@ def to_text(result: WireResult) -> str:
         f"akv-agent {artifact.version} on Python {platform.python_version()}, in {artifact.folder}",
         f"SHA-256 of its {artifact.files} files: {artifact.sha256}",
         "\nThe requests of the drop mode:",
-        *_table(("gap", "messages", "body bytes", "messages' hash", "drop_message", "reposition"), trace),
+        *table(("gap", "messages", "body bytes", "messages' hash", "drop_message", "reposition"), trace),
         "\nAgainst the lifecycle published for akv-agent 0.2.0:",
-        *_table(("check", "measured", "expected", ""), checks),
+        *table(("check", "measured", "expected", ""), checks),
         f"\n{sum(check.ok for check in result.checks)} of {len(checks)} checks match.",
         _SCOPE,
     ]
     return "\n".join(lines)
-
-
-def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    """Rich is not on the base install."""
-    cells = [[_cell(value) for value in row] for row in (titles, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _cell(value: object) -> str:
-    match value:
-        case None:
-            return "-"
-        case bool():
-            return "yes" if value else "no"
-        case int():
-            return f"{value:,}"
-        case str():
-            return value
-    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,69 @@
+"""Compares the server with `akv.reference`, run here in float32."""
+
+from collections.abc import Iterator
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from akv.agent import JsonDict
+from akv.lab.checks.server.answer import TOP_TOKENS, Logprobs, distance
+from akv.lab.checks.server.endpoint import Endpoint
+from akv.lab.checks.server.finding import MOST_ROUNDING, ROUNDING_MARGIN, Finding, Outcome, without_logprobs
+from akv.lab.checks.server.histories import TEXTS, TRIMMED, VARIANTS, WHOLE, History, new_nonce
+from akv.lab.errors import LabError
+from akv.prompt import PromptError, Renderer
+from akv.reference import State
+
+_NAME = "answers equal the reference"
+_LEAST_TOLERANCE = 1e-3
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")  # with the layers and rotary layout that `State` needs
+
+
+class Reference:
+    def __init__(self, model: str) -> None:
+        logging.disable_progress_bar()
+        try:
+            self._renderer = Renderer.load(model)
+            self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)
+        except PromptError as error:
+            raise LabError(str(error)) from error
+        except Exception as error:  # the hub, the file system and each parser raise their own kinds
+            raise LabError(f"cannot load {model}: {error}") from error
+        if (family := self._model.config.model_type) not in _FAMILIES:
+            raise LabError(f"the reference runs {', '.join(_FAMILIES)}, and {model} is {family}. Leave out --model")
+
+    def check(self, endpoint: Endpoint) -> Iterator[Finding]:
+        if not endpoint.has_logprobs:
+            yield without_logprobs(_NAME)
+            return
+        nonce = new_nonce()
+
+        def apart(history: History) -> float:
+            return distance(endpoint.ask(history, nonce).logprobs, self._logprobs(history.fields(nonce)))
+
+        # What the server's number format costs shows on histories from which nothing is dropped.
+        rounding = max(map(apart, (WHOLE, TRIMMED, History(TEXTS[:1]), History(TEXTS[:3]), History(TEXTS[2:]))))
+        if rounding > MOST_ROUNDING:
+            detail = f"{rounding:.4f} apart with nothing dropped. Is --model the server's model, with its template?"
+            yield Finding(_NAME, "fail", detail, {"rounding": rounding})
+            return
+        furthest = max(apart(history) for history in VARIANTS if history.drops)
+        tolerance = max(_LEAST_TOLERANCE, ROUNDING_MARGIN * rounding)
+        outcome: Outcome = "pass" if furthest <= tolerance else "fail"
+        detail = f"{furthest:.4f} apart with operations and {rounding:.4f} without; {tolerance:.4f} is allowed"
+        yield Finding(_NAME, outcome, detail, {"distance": furthest, "tolerance": tolerance, "rounding": rounding})
+
+    def _logprobs(self, fields: JsonDict) -> Logprobs:
+        prompt, state = self._renderer.render(fields["messages"], stable=True), State(self._model)
+        edges = [0, *prompt.message_ends]
+        for index in range(len(prompt.message_ends)):
+            if tokens := prompt.tokens[edges[index] : edges[index + 1]]:
+                state.append(tokens)
+            for dropped in fields["drop_message"].get(str(index), ()):
+                state.drop(range(edges[dropped], edges[dropped + 1]))
+            if index in fields["reposition"]:
+                state.reposition()
+        top = state.append(prompt.tokens[edges[-1] :]).topk(TOP_TOKENS)
+        spellings = map(self._renderer.vocabulary.token_bytes, top.indices.tolist())
+        return dict(reversed(list(zip(spellings, top.values.tolist(), strict=True))))
