@@ -116,12 +116,22 @@ def test_the_worked_examples_are_exact_and_all_differ(load, kernels, example):
     assert all((one - other).abs().max() > 0.01 for one, other in combinations(answers, 2))
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
+# The scheduler and the cache are the same on both paths, so the faster one gets most of the schedules.
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=40)
 @given(histories=conversations(), data=st.data())
-def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(load, name, kernels, histories, data):
-    model, engine = load(name, kernels)
+def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(load, name, histories, data):
+    check_schedule(*load(name, "native"), histories, data)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=15)
+@given(histories=conversations(), data=st.data())
+def test_any_schedule_is_exact_on_the_torch_kernels_too(load, name, histories, data):
+    check_schedule(*load(name, "torch"), histories, data)
+
+
+def check_schedule(model, engine, histories, data):
     requests = [request_for(*history, data.draw(st.integers(1, 6))) for history in histories]
     least = max(max(Cache.slots_needed(h), h.active_tokens + 6) for h in (History(*each) for each in histories))
     scheduler = Scheduler(
