@@ -6,6 +6,7 @@ from akv.system.kernels.library import Library
 from akv.system.kernels.native_attention import NativeAttention
 from akv.system.kernels.native_decoder import NativeDecoder
 from akv.system.kernels.native_linear import NativeLinear
+from akv.system.kernels.storage import Storage
 from akv.system.kernels.torch_attention import TorchAttention, rotate
 from akv.system.kernels.triton_attention import TritonAttention
 
@@ -19,6 +20,7 @@ __all__ = [
     "NativeAttention",
     "NativeDecoder",
     "NativeLinear",
+    "Storage",
     "TorchAttention",
     "TritonAttention",
     "rotate",

@@ -5,6 +5,7 @@ import torch
 
 from akv.system.kernels.layout import Attend, AttentionShape, Layout
 from akv.system.kernels.library import CEntries, CLayout, Library
+from akv.system.kernels.storage import Storage
 
 
 class NativeAttention:
@@ -19,6 +20,10 @@ class NativeAttention:
         self.c = CEntries(self._entries.data_ptr(), capacity, shape.heads, shape.kv_heads, shape.head_dim)
         # One step of decoding has the shifts of the step before.
         self._turns_undoing = lru_cache(maxsize=1)(lambda shifts: shape.turns(-np.array(shifts)))
+
+    def storage(self) -> Storage:
+        entries = self._entries.view(self.shape.layers * self.shape.kv_heads, self.c.capacity, -1)
+        return Storage(entries, f"native, {self._library.lanes} lanes")
 
     def describe(self, layout: Layout) -> CLayout:
         """The layout as the kernel takes it, with each shift replaced by the turn of the query that undoes it."""

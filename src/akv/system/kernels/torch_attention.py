@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from akv.system.kernels.layout import Attend, AttentionShape, Layout
+from akv.system.kernels.storage import Storage
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,9 @@ class TorchAttention:
         self.shape = shape
         entries = (shape.layers, 2, shape.kv_heads, capacity, shape.head_dim)
         self._entries = torch.empty(entries, dtype=dtype, device=device)
+
+    def storage(self) -> Storage:
+        return Storage(self._entries, "plain")
 
     def bind(self, layout: Layout) -> Attend:
         return partial(self._attend, self._tensor(layout.slots), list(self._segments(layout)))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout
+from akv.system.kernels.storage import Storage
 from akv.system.kernels.triton_pieces import MOST_SHARES, cut, number_extents, visible_keys, within_window
 
 _LOG2_E = math.log2(math.e)
@@ -62,6 +63,10 @@ class TritonAttention:
             torch.empty(partials, shape.heads, width, dtype=torch.float32, device=device)
             for width in (shape.head_dim, 2)
         ]
+
+    def storage(self) -> Storage:
+        assert not any(self._windows), "an entry's position would have to go with it"
+        return Storage(self._entries, "plain")
 
     def bind(self, layout: Layout) -> Attend:
         return self.bind_tables({name: torch.tensor(t, device=self.device) for name, t in self.plan(layout).items()})

@@ -1,0 +1,34 @@
+"""A kernel's entries as plain bytes, to be taken out of their slots and put back in others."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from akv.system.kernels.layout import Ints
+
+
+class Storage:
+    def __init__(self, entries: torch.Tensor, order: str) -> None:
+        """`entries` is [..., slots, numbers]. Bytes mean the same only to storage with the same `order`."""
+        self.order = order
+        self._words = entries.flatten(0, -3).view(torch.int32)  # [parts of an entry, slots, words]
+        self.entry_bytes = 4 * self._words.shape[0] * self._words.shape[2]
+
+    @torch.inference_mode()
+    def read(self, slots: Ints) -> NDArray[np.uint8]:
+        """[slots, entry_bytes]"""
+        words = self._words.transpose(0, 1)
+        taken = words.numpy()[slots] if words.is_cpu else words[self._tensor(slots)].contiguous().cpu().numpy()
+        return np.ascontiguousarray(taken).reshape(len(slots), -1).view(np.uint8)
+
+    @torch.inference_mode()
+    def write(self, slots: Ints, entries: NDArray[np.uint8]) -> None:
+        words = self._words.transpose(0, 1)
+        given = entries.view(np.int32).reshape(len(slots), *words.shape[1:])
+        if words.is_cpu:  # NumPy copies whole runs, and wakes no threads
+            words.numpy()[slots] = given
+        else:
+            words[self._tensor(slots)] = self._tensor(given)
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, device=self._words.device)
