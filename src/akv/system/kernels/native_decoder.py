@@ -11,6 +11,7 @@ from akv.system.kernels.layout import Ints, Layout
 from akv.system.kernels.library import CDecoder, CLayer, CLinear, CNorm, Library
 from akv.system.kernels.native_attention import NativeAttention
 from akv.system.kernels.native_linear import NativeLinear
+from akv.system.kernels.native_memory import return_freed_memory
 
 
 class NativeDecoder:
@@ -30,6 +31,7 @@ class NativeDecoder:
         layers = (CLayer * len(body.layers))(*(self._layer(body.layers.pop(0)) for _ in range(len(body.layers))))
         head = self._linear(model.lm_head.weight)
         self._c = CDecoder(layers, len(layers), self._embedding.data_ptr(), self._norm(body.norm), head)
+        return_freed_memory()
 
     def __call__(self, tokens: Ints, positions: Ints, layout: Layout, wanted_rows: Ints) -> NDArray[np.float32]:
         turns = self._attention.shape.turns(positions) * np.float32(self._magnitude)

@@ -1,6 +1,7 @@
 """Memory for what every step reads from end to end. On huge pages it is read markedly faster."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -22,6 +23,12 @@ class Arena:
             self._spare = _map(_SLAB_BYTES)
         taken, self._spare = self._spare[:size_bytes], self._spare[size_bytes + -size_bytes % _LINE_BYTES :]
         return taken
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the copies made while packing a model, which add up to as much as its 16-bit weights."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _map(size_bytes: int) -> torch.Tensor:
