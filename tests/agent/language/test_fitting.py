@@ -69,7 +69,8 @@ def test_auto_leaves_the_reserve_free_unless_what_must_be_kept_does_not_fit(mess
         assert set(visible) - kept <= set(range(len(sent))) - set(results_of(sent, options)[:-keep])
     for id, (visible, position) in enumerate(simulate(messages, operations)[:-1]):
         is_reply = messages[id]["role"] == "assistant"
-        kept = must_keep(messages[:id], options) | {id} if is_reply else must_keep(messages[: id + 1], options)
+        sent = messages[:id] if is_reply else next(sent for sent in requests_of(messages) if len(sent) > id)
+        kept = {earlier for earlier in must_keep(sent, options) if earlier < id} | {id}
         assert kept <= set(visible)
         assert position <= window or set(visible) == kept
 
@@ -122,6 +123,15 @@ def test_auto_keeps_the_latest_twelve_results_and_all_those_of_the_turn_in_progr
 def test_auto_makes_room_before_a_long_result_is_computed():
     messages = [say("user"), *turn(("run", 99)), *turn(("run", 99))]
     assert drops(scheduled("auto", messages, window=200)) == {3: [2]}
+
+
+def test_a_new_request_frees_the_old_one_for_a_message_that_comes_just_before_it():
+    opening = [say("user"), say("assistant"), say("user", 99)]
+    for between in [say("assistant"), say("system", 99)], turn(("run", 99)):
+        messages = [*opening, *between, say("user")]
+        operations = scheduled("auto", messages, window=200)
+        assert 2 in drops(operations)[3]
+        assert max(position for _, position in simulate(messages, operations)) <= 200
 
 
 def test_plain_chat_loses_whole_exchanges_and_late_system_messages_with_them():

@@ -1,5 +1,6 @@
 """`budget` and `auto`: drop the oldest results, and then the oldest turns, until the rest fits."""
 
+from collections.abc import Sequence
 from heapq import heappop, heappush
 
 from akv.agent.language._ledger import Ledger
@@ -83,14 +84,27 @@ class Budget(_Fitting):
 
 
 class Auto(_Fitting):
-    def __init__(self, ledger: Ledger, window: int, reserve: int, keep: int) -> None:
+    def __init__(self, ledger: Ledger, entries: Sequence[Entry], window: int, reserve: int, keep: int) -> None:
         super().__init__(ledger)
+        self._entries = entries
+        self._entries_seen = 0
         self._window = window
         self._prompt_tokens = window - reserve - ledger.generation_tokens
         self._keep = keep
 
+    def see(self, entry: Entry) -> None:
+        if entry.message_id == self._entries_seen:
+            self._entries_seen += 1
+            super().see(entry)
+
     def before_input(self, tokens: int) -> None:
         self._shrink_to(self._prompt_tokens - tokens)
+        if self._ledger.active_tokens + tokens > self._window:
+            # A new request may come before the next reply, and free the old one. Looking for it any sooner could
+            # revise a decision that has already run, if a request that got no reply is sent again with more messages.
+            while self._entries_seen < len(self._entries) and self._entries[self._entries_seen].kind is not Kind.REPLY:
+                self.see(self._entries[self._entries_seen])
+            self._shrink_to(self._prompt_tokens - tokens)
 
     def before_reply(self) -> None:
         while len(self._results) - self._results_gone > self._keep and self._drop_oldest_result():

@@ -8,7 +8,7 @@ from akv.agent._context import ChatMessageTokenLayout
 from akv.agent._history import CacheOperation, CacheOperationHistory
 from akv.agent.language._fitting import Auto, Budget
 from akv.agent.language._ledger import Ledger
-from akv.agent.language._reading import Kind, read_entries
+from akv.agent.language._reading import Entry, Kind, read_entries
 from akv.agent.language._rolling import Rolling
 from akv.agent.language._settings import PolicyError, Settings, reserve_in
 
@@ -39,9 +39,10 @@ def walk(
     if settings.name == "full" or not messages:
         return past.operations
     ledger = _ledger(layout()) if layout and settings.counts_tokens else Ledger([0] * len(messages), 0)
-    rule = _rule(settings, ledger, window)
+    entries = list(read_entries(messages, settings))
+    rule = _rule(settings, ledger, entries, window)
     recorded = {operation.message_id: operation for operation in past.operations}
-    for entry in read_entries(messages, settings):
+    for entry in entries:
         message_id, tokens = entry.message_id, ledger.message_tokens[entry.message_id]
         if entry.kind is Kind.REPLY:
             if message_id > past.message_count:  # a request was made here, before the reply was known
@@ -68,10 +69,12 @@ def _ledger(layout: ChatMessageTokenLayout) -> Ledger:
     return Ledger(counts, layout.generation_tokens)
 
 
-def _rule(settings: Settings, ledger: Ledger, server_window: int | None) -> Rolling | Budget | Auto:
+def _rule(
+    settings: Settings, ledger: Ledger, entries: Sequence[Entry], server_window: int | None
+) -> Rolling | Budget | Auto:
     if settings.name == "rolling":
         return Rolling(settings, ledger)
     if settings.name == "budget":
         return Budget(ledger, settings.tokens)
     window = min(size for size in (settings.window, server_window) if size is not None)
-    return Auto(ledger, window, reserve_in(settings, window), settings.keep)
+    return Auto(ledger, entries, window, reserve_in(settings, window), settings.keep)
