@@ -62,6 +62,7 @@ def test_any_marker_survives_the_canonical_string(marker):
         ("rolling:keep_tools=read|grep", r"read\+grep"),
         ("rolling:request_marker=Task", "needs results=user"),
         ('rolling:request_marker="\\q"', "not a JSON string"),
+        *((f"auto:results=user,request_marker={text}", "straight double quotes") for text in ("'A:'", '"A:', "“A:”")),
         ("budget", "budget:tokens=N"),
         ("budget:tokens=8,000", "numbers without one"),
         ("auto:window=100,reserve=100", "no room"),
@@ -125,6 +126,14 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, words):
         (tmp_path / "mine.toml").write_bytes(content)
     with pytest.raises(PolicyError, match=f"mine.toml: .*{words}"):
         load_policy(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize("path", ["./missing", "policies/mine", "C:\\policies\\mine"])
+def test_a_missing_file_is_not_taken_for_a_misspelt_policy(path):
+    with pytest.raises(PolicyError, match="cannot read the policy file"):
+        load_policy(path)
+    with pytest.raises(PolicyError, match=r"did you mean auto\?"):
+        load_policy(f"atuo:tokenizer={path}")
 
 
 def test_a_tokenizer_is_found_beside_its_file_or_named_in_a_string(tmp_path):

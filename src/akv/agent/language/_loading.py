@@ -34,7 +34,8 @@ def load_policy(spec: str | os.PathLike[str], *, counter: ChatTokenCounter | Non
 def _names_a_file(spec: object) -> bool:
     if not isinstance(spec, str) or spec.partition(":")[0].strip() in OPTIONS:
         return False
-    return spec.lower().endswith(".toml") or os.path.exists(os.path.expanduser(spec))
+    has_folder = "=" not in spec and ("/" in spec or "\\" in spec)
+    return has_folder or spec.lower().endswith(".toml") or os.path.exists(os.path.expanduser(spec))
 
 
 def _split_file(path: Path) -> tuple[str, dict[str, object]]:

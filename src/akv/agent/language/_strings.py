@@ -6,6 +6,7 @@ import re
 from akv.agent.language._settings import OPTIONS, PolicyError, Settings, check_name, shown
 
 _MAX_CHARACTERS = 65_536
+_QUOTES = "\"'\u2018\u2019\u201c\u201d\u201e"
 _OPTION = re.compile(r'([^=,]*+)=\s*+(?:("(?:[^"\\]|\\.)*+")\s*+|([^,]*+))(?:,|\Z)')
 
 
@@ -29,7 +30,7 @@ def split_string(text: str) -> tuple[str, dict[str, object]]:
         option = match[1].strip()
         if option in options:
             raise PolicyError(f"the option {shown(option)} is given twice")
-        options[option] = _unquoted(option, match[2]) if match[2] else match[3].strip()
+        options[option] = _unquoted(option, match[2]) if match[2] else _bare(option, match[3].strip())
         offset = match.end()
     return name, options
 
@@ -55,6 +56,12 @@ def _unquoted(option: str, quoted: str) -> str:
         return str(json.loads(quoted))
     except ValueError:
         raise PolicyError(f"the value of {shown(option)} is in quotes, but is not a JSON string") from None
+
+
+def _bare(option: str, value: str) -> str:
+    if value.startswith(tuple(_QUOTES)):  # taken as text, the quotes would make a marker that never matches
+        raise PolicyError(f"write the value of {shown(option)} bare or in straight double quotes, not {shown(value)}")
+    return value
 
 
 def _not_an_option(name: str, piece: str, earlier: dict[str, object]) -> str:
