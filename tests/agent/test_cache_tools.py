@@ -80,6 +80,20 @@ def test_receipts_of_several_turns_are_read_in_one_request():
     assert agent.request() == ({"11": [3, 9]}, None)
 
 
+def test_reading_a_receipt_looks_only_at_the_messages_that_it_names():
+    looked_at = []
+
+    class Watched(list):
+        def __getitem__(self, id):
+            looked_at.append(id)
+            return super().__getitem__(id)
+
+    messages, arguments = history("su" + "1" * 50), '{"message_ids": [5]}'
+    receipt = json.dumps(DROP.execute(arguments, messages=messages, cache_operation_history=None))
+    action = DROP.read_result(arguments, receipt, messages=Watched(messages), cache_operation_history=None)
+    assert (action, looked_at) == (CacheAction([5]), [5])
+
+
 @pytest.mark.parametrize(
     ("arguments", "code"),
     [

@@ -1,8 +1,9 @@
 """Tools with which a model drops results that it no longer needs."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from akv.agent._history import CacheAction, CacheOperationHistory, dropped_ids
@@ -41,8 +42,7 @@ class DropContextTool:
 
     def available_ids(self, messages: Sequence[JsonDict], history: CacheOperationHistory | None = None) -> list[int]:
         hidden = dropped_ids(history) if history else ()
-        candidates = range(self.protected_prefix_messages, len(messages))
-        return [id for id in candidates if messages[id].get("role") == "tool" and id not in hidden]
+        return [id for id in range(len(messages)) if self._is_candidate(messages, id) and id not in hidden]
 
     def execute(
         self,
@@ -53,7 +53,7 @@ class DropContextTool:
     ) -> JsonDict:
         available = self.available_ids(messages, cache_operation_history)
         try:
-            action = self._action(parse_arguments(arguments, self._properties()), available)
+            action = self._action(parse_arguments(arguments, self._properties()), available.__contains__)
         except CallError as error:
             return error.receipt(available)
         return _granted(action) | {"next_turn_instruction": "Those results are now dropped. Go on with the task."}
@@ -69,12 +69,15 @@ class DropContextTool:
         """The call's action, if the call is valid and its receipt grants exactly that."""
         try:
             # An id that something else has dropped meanwhile does not undo what the model was promised for the rest.
-            action = self._action(parse_arguments(arguments, self._properties()), self.available_ids(messages))
+            action = self._action(parse_arguments(arguments, self._properties()), partial(self._is_candidate, messages))
             receipt = json.loads(content)
         except (CallError, TypeError, ValueError, RecursionError):
             return None
         agrees = isinstance(receipt, dict) and all(receipt.get(key) == value for key, value in _granted(action).items())
         return action if agrees else None
+
+    def _is_candidate(self, messages: Sequence[JsonDict], id: int) -> bool:
+        return self.protected_prefix_messages <= id < len(messages) and messages[id].get("role") == "tool"
 
     def _description(self) -> str:
         return "Drop earlier tool results that you no longer need, by message id."
@@ -83,14 +86,14 @@ class DropContextTool:
         ids = {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1, "maxItems": _MOST_IDS}
         return {"message_ids": ids, "reposition": {"type": "boolean", "description": "Also free their room."}}
 
-    def _action(self, fields: Mapping[str, Any], available: Sequence[int]) -> CacheAction:
+    def _action(self, fields: Mapping[str, Any], is_available: Callable[[int], bool]) -> CacheAction:
         given, reposition = fields.get("message_ids"), fields.get("reposition", False)
         if not isinstance(given, list | tuple) or not 1 <= len(given) <= _MOST_IDS:
             raise CallError("invalid_message_ids", f"message_ids must be a list of 1 to {_MOST_IDS} ids.")
         if not isinstance(reposition, bool):
             raise CallError("invalid_reposition", "reposition must be true or false.")
         ids = set(map(parse_message_id, given))
-        if unavailable := ids.difference(available):
+        if unavailable := [id for id in ids if not is_available(id)]:
             raise CallError("unavailable_message_id", f"Message {min(unavailable)} is not a result that you can drop.")
         return CacheAction(tuple(ids), reposition)
 
@@ -114,8 +117,8 @@ class DropWithNoteTool(DropContextTool):
             "reposition": ids_and_reposition["reposition"],
         }
 
-    def _action(self, fields: Mapping[str, Any], available: Sequence[int]) -> CacheAction:
-        action, note = DropContextTool._action(self, fields, available), fields.get("note")
+    def _action(self, fields: Mapping[str, Any], is_available: Callable[[int], bool]) -> CacheAction:
+        action, note = DropContextTool._action(self, fields, is_available), fields.get("note")
         if fields.get("verdict") not in _VERDICTS:
             raise CallError("invalid_verdict", f"verdict must be one of {', '.join(_VERDICTS)}.")
         if not isinstance(note, str) or not note.strip() or len(note) > _MOST_NOTE_CHARACTERS:
