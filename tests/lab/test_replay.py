@@ -130,6 +130,13 @@ def test_every_policy_sends_the_recorded_history_and_the_recorded_lengths(replay
     assert not {"drop_message", "reposition"} & {*full[-1], *trim[-1]}
 
 
+@pytest.mark.parametrize("policy", ["full", "rolling:keep=2", "trim:keep=2"])
+def test_a_request_with_no_operations_turns_the_servers_own_policy_off(replay, trace, mock, policy):
+    replay(trace, mock.url, policy)
+    sent = {("drop_message" in request.json, request.json.get("cache_policy")) for request in mock.requests[1:]}
+    assert sent - {(True, None)} == {(False, "full")}
+
+
 def test_the_keys_of_format_version_1_are_all_there(replay, trace, mock):
     _, report, _ = replay(trace, mock.url, "full", "--json")
     assert (report["format"], report["format_version"], report["policy"]) == ("akv-replay", 1, "full")

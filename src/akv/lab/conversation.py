@@ -72,6 +72,8 @@ class Conversation:
             raise LabError(f"cannot count the tokens of the history: {error}") from error
         if self.policy.edits_text:
             payload = plain | {"messages": trim_text(messages, dropped_ids(self._history))}
+        if "drop_message" not in payload and "reposition" not in payload:
+            payload["cache_policy"] = "full"  # or a server started with --policy would apply its own
         result = self.server.send(payload)
         try:
             details = result.usage["prompt_tokens_details"]
