@@ -13,7 +13,10 @@ from akv.prompt.template import Habits
 _INSTRUCTIONS = (
     "You have access to the following tools:\n<tools>{schemas}</tools>\n\n"
     "To call tools, reply in this format:\n"
-    '<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1"}}}}]</tool_call>'
+    '<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1"}}}}]</tool_call>\n\n'
+    # Without this, SmolLM2-1.7B answers a result by making the same call again.
+    "The result comes back in a tool message. Once you have it, do not call the tool again: "
+    "answer the user in plain words, using the result."
 )
 
 
