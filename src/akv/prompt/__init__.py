@@ -4,6 +4,7 @@ from akv.prompt.errors import PromptError
 from akv.prompt.prompt import Prompt
 from akv.prompt.renderer import Renderer
 from akv.prompt.reply_text import ReplyText
+from akv.prompt.variables import template_variables
 from akv.prompt.vocabulary import Vocabulary
 
-__all__ = ["Prompt", "PromptError", "Renderer", "ReplyText", "Vocabulary"]
+__all__ = ["Prompt", "PromptError", "Renderer", "ReplyText", "Vocabulary", "template_variables"]

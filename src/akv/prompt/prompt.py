@@ -1,5 +1,6 @@
 """A rendered history."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,15 @@ class Prompt:
     def message_ends(self) -> list[int]:
         """The index just past each message's tokens; the generation prompt follows the last."""
         return self._layout.message_ends
+
+    def message_at(self, token_index: int) -> int | None:
+        """Whose token this is, with the reply counted as one more message. None where a plain prompt cannot tell."""
+        try:
+            layout = self._find_layout()
+        except PromptError:
+            return None
+        same_so_far = layout.tokens[:token_index] == self.tokens[:token_index]
+        return bisect_right(layout.message_ends, token_index) if same_so_far else None
 
     def reasoning_span(self, index: int) -> tuple[int, int] | None:
         """The tokens that begin within a reply's reasoning. The markers around it are not among them."""

@@ -22,7 +22,7 @@ class ReplyText:
 
     @property
     def stopped(self) -> bool:
-        return self._stop.met
+        return self._stop.met is not None
 
     def add(self, token: int) -> str:
         if token in self._vocabulary.silent_tokens and token not in self._spoken:
@@ -43,16 +43,16 @@ class StopStrings:
         self._stop = [text for text in stop if text]
         self._longest = max(map(len, self._stop), default=0)
         self._held = ""
-        self.met = False
+        self.met: str | None = None
 
     def release(self, new_text: str) -> str:
         if self.met:
             return ""
         text = self._held + new_text
-        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
+        matches = [(start + len(stop), start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches:
-            self.met, self._held = True, ""
-            return text[: min(matches)[1]]
+            (_, start, self.met), self._held = min(matches), ""
+            return text[:start]
         starts = range(max(0, len(text) - self._longest), len(text))
         certain = next((start for start in starts if self._may_stop(text[start:])), len(text))
         self._held = text[certain:]

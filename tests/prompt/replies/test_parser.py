@@ -22,7 +22,7 @@ def in_pieces(family, pieces, stop=(), cut=False):
     """Parses as if each piece were one token."""
     vocabulary = SimpleNamespace(token_bytes=pieces.__getitem__, silent_tokens=(), pads_first_word=False)
     parser = ReplyParser(vocabulary, model(family).replies._family, {}, "", read_tools(TOOLS), stop)
-    return repr(read(parser, range(len(pieces)), cut)), parser.stopped
+    return repr(read(parser, range(len(pieces)), cut)), parser.stop_string
 
 
 @families
@@ -189,7 +189,7 @@ def test_stop_strings_count_in_text_only():
     assert it.parse(sample.thought + sample.calls, stop=["Hm", "path", "\n", "</tool_call>"]) == ("Hm.", "", CALLS)
     parser = it.replies.parser("", TOOLS, ["Observation:"])
     assert read(parser, it.encode(f"So Observation: {sample.calls}")) == ("", "So ", [])
-    assert parser.stopped
+    assert parser.stop_string
 
 
 def test_deltas_come_as_soon_as_they_are_certain_and_in_order():

@@ -63,9 +63,9 @@ class ReplyParser:
                 self._prose.mark()
 
     @property
-    def stopped(self) -> bool:
-        """Whether a stop string was met. They are looked for in text only, not in reasoning or calls."""
-        return self._prose.stopped
+    def stop_string(self) -> str | None:
+        """The one that was met. They are looked for in text only, not in reasoning or calls."""
+        return self._prose.stop_string
 
     def add(self, token: int) -> list[Delta]:
         self._read(self._decoder.add(token))

@@ -17,7 +17,7 @@ class Prose:
         self._begun: set[Kind] = set()
 
     @property
-    def stopped(self) -> bool:
+    def stop_string(self) -> str | None:
         return self._stop.met
 
     def write(self, kind: Kind, text: str) -> None:
@@ -44,7 +44,7 @@ class Prose:
 
     def call(self, call: Call) -> None:
         self.mark()
-        if not self.stopped:
+        if not self.stop_string:
             self._deltas.append(call)
 
     def take(self) -> list[Delta]:
@@ -52,5 +52,5 @@ class Prose:
         return deltas
 
     def _give(self, kind: Kind, text: str) -> None:
-        if not self.stopped and (text := self._stop.release(text) if kind is Text else text):
+        if not self.stop_string and (text := self._stop.release(text) if kind is Text else text):
             self._deltas.append(kind(text))

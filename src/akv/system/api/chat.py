@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from akv.agent.language import Policy, PolicyError
+from akv.agent.language import Policy, PolicyError, schedule
+from akv.agent.types import ChatMessageTokenLayout
 from akv.prompt import PromptError, Renderer
 from akv.prompt.replies import Replies
 from akv.system.api.errors import ApiError
@@ -41,6 +42,10 @@ class Chat:
         self._replies = replies or Replies(renderer)
         self._policy = policy
         self._policy_window = min(window, cache_tokens or window)  # active tokens must fit in the cache too
+        if policy:  # a reserve that the window cannot hold is the operator's to hear of, not each client's
+            schedule(
+                policy, [{"role": "user"}], layout=lambda: ChatMessageTokenLayout((0,), 0), window=self._policy_window
+            )
         self._under_way: weakref.WeakSet[Reply] = weakref.WeakSet()
         self._closed = False
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -80,12 +81,16 @@ def make_plan(request: ChatRequest, renderer: Renderer, default_policy: Policy |
         policy = None
     messages = rule.messages if rule else request.transcript.messages
     stable = bool(cache.stable or cache.schedule or rule or policy or request.edit)
-    prompt = renderer.render(messages, request.tools, chat_template_kwargs=request.template_variables, stable=stable)
+    render = partial(renderer.render, tools=request.tools, chat_template_kwargs=request.template_variables)
+    prompt = render(messages, stable=stable)
     if not prompt.tokens:
         raise PromptError("The model's chat template writes nothing for these messages.", "messages")
 
     def layout() -> ChatMessageTokenLayout:
-        return ChatMessageTokenLayout(tuple(prompt.message_ends), len(prompt.tokens) - prompt.message_ends[-1])
+        # Some templates open a reply differently after a result. Counting the latest would revise past decisions.
+        first_reply = next((n for n in range(1, len(messages)) if messages[n]["role"] == "assistant"), len(messages))
+        first = render(messages[:first_reply], stable=True)
+        return ChatMessageTokenLayout(tuple(prompt.message_ends), len(first.tokens) - first.message_ends[-1])
 
     whole, parts = cache.schedule, rule.operations(prompt) if rule else []
     if policy:

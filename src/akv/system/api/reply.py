@@ -81,7 +81,7 @@ class Reply:
 
     @property
     def stop_string(self) -> str | None:
-        return getattr(self._parser, "stop_string", None) if self.finish == "stop_string" else None
+        return self._parser.stop_string if self.finish == "stop_string" else None
 
     def input_usage(self) -> tuple[int, dict[str, int]]:
         """The input tokens, and their details, which are empty until the first token.
@@ -113,7 +113,7 @@ class Reply:
         self._usage = update.usage
         self.output_tokens += 1
         deltas = [] if update.finish_reason == "stop" else self._parser.add(update.token)
-        if ended := update.finish_reason or self._parser.stopped:
+        if ended := update.finish_reason or self._parser.stop_string:
             deltas += self._parser.finish(cut=update.finish_reason == "length")
         self._has_calls |= any(isinstance(delta, Call) for delta in deltas)
         if any(isinstance(delta, Reasoning) for delta in deltas):
@@ -126,8 +126,8 @@ class Reply:
         return Piece(deltas, logprob, tuple(Logprob(spell(token), value) for token, value in update.top_logprobs))
 
     def _why_it_ended(self, update: Update) -> Finish:
-        if update.finish_reason == "length" and not self._parser.stopped:
+        if update.finish_reason == "length" and not self._parser.stop_string:
             return "length"
         if self._has_calls:
             return "calls"
-        return "stop_string" if self._parser.stopped else "end"
+        return "stop_string" if self._parser.stop_string else "end"

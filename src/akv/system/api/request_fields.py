@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from akv.prompt import template_variables
 from akv.prompt.replies import Constraint
 from akv.system.api.cache_fields import CacheFields
 from akv.system.api.errors import unsupported
@@ -73,8 +74,8 @@ class RequestFields(CacheFields):
         for name, value in (self.model_extra or {}).items():
             if name in neutral and value not in neutral[name]:
                 raise unsupported(name, _ADVICE.get(name, "leave it out"))
-        variables = {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
-        stable = variables.pop("preserve_thinking_history", None) is True or stable
+        variables = template_variables(hints, self.chat_template_kwargs)
+        stable = stable or self.chat_template_kwargs.get("preserve_thinking_history") is True
         sampling = Sampling(
             temperature=self.temperature if self.top_p else 0.0,  # the smallest nucleus is the likeliest token
             top_p=self.top_p or 1.0,

@@ -34,10 +34,10 @@ class ModelTokenCounter:
         chat_template_kwargs: JsonDict | None = None,
     ) -> ChatMessageTokenLayout:
         """The layout of the stable rendering, which is the one that the server uses once there are operations."""
-        settings = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
-        variables = {name: value for name, value in settings.items() if value is not None}
-        variables |= chat_template_kwargs or {}
-        variables.pop("preserve_thinking_history", None)  # it is for the server, which keeps it from the template
+        from akv.prompt import template_variables
+
+        hints = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
+        variables = template_variables(hints, chat_template_kwargs)
         prompt = self._renderer.render(messages, tools, chat_template_kwargs=variables, stable=True)
         ends = tuple(prompt.message_ends)
         return ChatMessageTokenLayout(ends, len(prompt.tokens) - ends[-1])
