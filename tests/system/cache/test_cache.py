@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from akv.system.cache import Cache, History, Operation, Usage
+from akv.system.cache import Cache, History, Miss, Operation, Usage
 from akv.system.cache.pool import PAGE_SLOTS
 from tests.schedules import spell
 
@@ -100,7 +100,7 @@ def test_a_request_lets_go_of_resident_entries_that_would_crowd_out_its_restorat
     cache._release_hold(*cache._holds)
     cache._tree.forget(slot)
     cache._pool.free(slot)
-    assert serve(cache, tokens, operations) == Usage(0, 0, 0, 81, 81, 21)
+    assert serve(cache, tokens, operations) == Usage(0, 0, 0, 81, 81, 21, miss=Miss("evicted", 0))
 
 
 def test_a_shared_prefix_is_budgeted_once_and_a_request_that_does_not_fit_waits():

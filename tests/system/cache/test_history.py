@@ -6,7 +6,7 @@ from tests.schedules import conversations, execute, spell
 
 
 def seen_by(history, segment):
-    indices, shifts = history.view(segment)
+    _, indices, shifts = history.view(segment)
     positions = history.positions[indices] + shifts
     return " ".join(
         f"{chr(token)}{position}" for token, position in zip(history.tokens[indices], positions, strict=True)

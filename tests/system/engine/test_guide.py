@@ -52,14 +52,12 @@ def test_a_guide_that_fails_ends_its_own_request_only(engine, script, error):
     assert [update.finish_reason for update in other] == [None, None, None, "length"]
 
 
-def test_a_guide_goes_on_where_it_was_after_a_pause(engine, monkeypatch):
-    scheduler, paused = Scheduler(Cache(64), output_allowance_tokens=4), []
-    pause = scheduler._pause
-    monkeypatch.setattr(scheduler, "_pause", lambda sequence: paused.append(pause(sequence)))
+def test_a_guide_goes_on_where_it_was_after_a_pause(engine):
+    scheduler = Scheduler(Cache(64), output_allowance_tokens=4)
     scripts = [list(range(10, 50)), list(range(60, 100))]
     requests = [Request(script[:8], sampling=Sampling(max_tokens=40), guide=Script(script)) for script in scripts]
     outcomes = run(replace(engine, scheduler=scheduler), *requests)
-    assert paused
+    assert scheduler.pauses
     assert [[update.token for update in updates] for updates in outcomes] == scripts
 
 

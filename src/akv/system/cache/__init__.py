@@ -1,8 +1,10 @@
-"""The cache's books: which entry is in which slot, who needs it, and what must be computed. Integers only."""
+"""The cache's books: which entry is in which slot, who needs it, and what must be computed. No tensors."""
 
 from akv.system.cache.cache import Cache
 from akv.system.cache.history import History, Operation
-from akv.system.cache.lease import Lease, Rows
-from akv.system.cache.plan import Usage
+from akv.system.cache.lease import Lease, Rows, Wait
+from akv.system.cache.plan import Miss, Usage
+from akv.system.cache.spill import Spill
+from akv.system.cache.spill_folder import SpillFolder
 
-__all__ = ["Cache", "History", "Lease", "Operation", "Rows", "Usage"]
+__all__ = ["Cache", "History", "Lease", "Miss", "Operation", "Rows", "Spill", "SpillFolder", "Usage", "Wait"]

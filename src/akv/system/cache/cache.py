@@ -1,31 +1,51 @@
 """The cache's one entry point: admits requests, lends them slots, and decides what is evicted.
 
-A request's life is `open`, then `take` and `settle` for each step, then `close`.
+A request's life is `open`, `load` while it has entries on disk, `take` and `settle` for each step, then `close`.
 """
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from akv.system.cache.history import NEVER, History
-from akv.system.cache.lease import Lease, Rows
-from akv.system.cache.plan import Plan
+from akv.system.cache.lease import Lease, Rows, Wait
+from akv.system.cache.marks import Ending, Mark, digests, longest_match
+from akv.system.cache.plan import Miss, Plan
 from akv.system.cache.pool import PAGE_SLOTS, Pool
 from akv.system.cache.runs import Ints, slots_of, to_extents
-from akv.system.cache.tree import ABSENT, Node, Tree, ancestry, is_useful, prune
+from akv.system.cache.spill import Source, Spill
+from akv.system.cache.tree import ABSENT, EVICTED, Node, Tree, ancestry, is_useful, node_bytes, path_bytes
 
 # The next request may spell this many of a prompt's last tokens differently and still replace its hold: some templates
 # open a reply in one way and show it in the history in another.
 _LOOSE_END_TOKENS = 16
+_REMEMBERED_EVICTIONS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Hold:
+    held: Ints  # extents
+    active: Ints  # extents: what goes to disk
+    mark: Mark
+    ending: Ending
 
 
 class Cache:
-    def __init__(self, capacity: int, *, drop_aware: bool = True) -> None:
+    def __init__(
+        self, capacity: int, *, drop_aware: bool = True, spill: Spill | None = None, tree_bytes: int | None = None
+    ) -> None:
         """Without `drop_aware`, a hold covers a history's dropped entries too, as an ordinary prefix cache would."""
         self.capacity = capacity
+        self.spill = spill
+        self.evicted_tokens = 0
+        self.restorations = 0  # requests that had to compute an evicted entry again
         self._drop_aware = drop_aware
         self._pool = Pool(capacity)
         self._tree = Tree(capacity)
+        self._tree_bytes = tree_bytes or max(64 << 20, 1024 * capacity)
         self._leases: list[Lease] = []
-        self._holds: dict[Node, Ints] = {}  # near the end of a prompt -> its final active set; oldest first
+        self._holds: dict[Node, _Hold] = {}  # by a node near the end of the prompt; oldest first
+        self._evicted: dict[Mark, None] = {}  # holds released under pressure; oldest first
         # Evicting a few pages at a time leaves room for long extents, where single slots would not.
         self._eviction_slots = min(8 * PAGE_SLOTS, capacity // 16)
 
@@ -34,28 +54,61 @@ class Cache:
         """The least capacity in which a history can be computed from nothing."""
         return Plan.cold(history).peak_tokens
 
-    def open(self, history: History, salt: str, output_tokens: int) -> Lease | None:
-        """Pins what is resident and reserves room for the rest; None if running requests leave too little."""
-        end, known_operations = self._tree.insert(self._tree.root, [salt, *history.edges()])
-        path = list(ancestry(end))
-        found = np.concatenate([node.slots for node in reversed(path)])
-        plan = Plan(history, found != ABSENT)
-        if plan.peak_tokens > self.capacity:  # what is resident stands in the way of what must be restored
-            plan = Plan.cold(history)
-        claimed = found[plan.read[history.dropped_at[plan.read] == NEVER]]
-        reserved_slots = max(plan.peak_tokens, history.active_tokens + output_tokens) - len(claimed)
-        if reserved_slots + self._pool.unclaimed(claimed) > self._unreserved_slots():
-            prune(end)
-            return None
+    @property
+    def resident_tokens(self) -> int:
+        return self.capacity - self._pool.free_slots
 
+    @property
+    def active_tokens(self) -> int:
+        """Pinned or held."""
+        return int(np.count_nonzero(self._pool.pins | self._pool.holds))
+
+    def open(self, history: History, salt: str, output_tokens: int) -> Lease | Wait | None:
+        """Pins what is resident and reserves room for the rest; None if running requests leave too little."""
+        end, known_operations, fork = self._tree.insert(self._tree.root, [salt, *history.edges()])
+        path = list(ancestry(end))[::-1]
+        found = np.concatenate([node.slots for node in path])
+        plan, source = self._plan(history, salt, found >= 0)
+        read = plan.read[found[plan.read] >= 0]
+        claimed = found[read[history.dropped_at[read] == NEVER]]
+        needed_slots = max(plan.peak_tokens, history.active_tokens + output_tokens)
+        wait = self._wait_for_shared(plan, salt, found)
+        if wait or needed_slots - len(claimed) + self._pool.unclaimed(claimed) > self._unreserved_slots():
+            self._tree.prune(end)
+            return wait
+
+        if source:
+            known_operations = max(known_operations, history.operations_before(source.shared_stop))
+        miss = self._miss(plan, salt, found, fork, source)
+        self.restorations += miss is not None and miss.reason == "evicted"
+        usage = replace(plan.usage(known_operations), from_disk_tokens=len(plan.read) - len(read), miss=miss)
+        lease = Lease(plan, usage, salt, path, found, source)
+        lease.reserved_slots = needed_slots
         end.locks += 1
-        self._pool.pin(found[plan.read])
-        self._pool.claim(claimed)
+        self._pool.pin(found[read])
+        self._claim(lease, read)
         for node in path:
             if node in self._holds:
                 self._release_hold(node)
-        self._leases.append(Lease(plan, plan.usage(known_operations), end, found, claimed, reserved_slots))
-        return self._leases[-1]
+        self._leases.append(lease)
+        return lease
+
+    def load(self, lease: Lease, limit_tokens: int) -> bool:
+        """Reads back the next of `lease.to_load`. If that fails, the lease can only be closed."""
+        assert self.spill
+        assert lease.source
+        indices = lease.to_load[:limit_tokens]
+        self._make_room(len(indices))
+        slots = self._pool.allocate(len(indices), after=lease.last_slot())
+        if not self.spill.read(lease.source, indices, slots):
+            self._pool.free(slots)
+            return False
+        lease.pinned_slots += len(indices)
+        lease.to_load = lease.to_load[len(indices) :]
+        self._keep(lease, indices, slots)
+        if not len(lease.to_load):
+            self.spill.retire(lease.source)
+        return True
 
     def take(self, lease: Lease, limit_tokens: int) -> list[Rows]:
         """Slots for the lease's next tokens. Empty only if a reply has outgrown its reservation and all spare room."""
@@ -70,7 +123,7 @@ class Cache:
         """The rows taken are now computed: shares them, and unpins the entries that have had their last reader."""
         if lease.in_prefill:
             indices = lease.indices_in_flight()
-            lease.slots[indices] = self._share(lease.end, indices, lease.in_flight)
+            self._keep(lease, indices, lease.in_flight)
             released = lease.plan.released_between(lease.done, lease.done + len(indices))
             self._pool.unpin(lease.slots[released])
             lease.slots[released] = ABSENT
@@ -85,29 +138,80 @@ class Cache:
         self._pool.free(lease.in_flight)
         lease.slots[lease.indices_in_flight()] = ABSENT
         reply = np.array(lease.reply[: len(lease.reply_slots)], dtype=np.int64)
-        reply_end, _ = self._tree.insert(lease.end, [reply])
+        reply_end = self._tree.insert(lease.end, [reply]).end
         reply_slots = self._share(reply_end, len(lease.slots) + np.arange(len(reply)), lease.reply_slots)
         active = np.append(lease.slots[lease.slots != ABSENT], reply_slots)
-
-        history = lease.plan.history
-        anchor = self._tree.ancestor_at(lease.end, max(history.segment_starts[-1], len(history) - _LOOSE_END_TOKENS, 1))
-        anchor.locks += 1
-        if anchor in self._holds:
-            self._release_hold(anchor)
-        held = active if self._drop_aware else np.concatenate([node.slots for node in ancestry(reply_end)])
-        held = held[held != ABSENT]
-        self._holds[anchor] = to_extents(held, np.zeros_like(held))
-        self._pool.holds[held] += 1
+        if len(active):
+            held = active if self._drop_aware else np.concatenate([node.slots for node in ancestry(reply_end)])
+            self._hold(lease, reply, active, held[held >= 0])
         self._pool.unpin(active)
         self._pool.unclaim(lease.claimed)
-        self._leases.remove(lease)
         lease.end.locks -= 1
-        prune(lease.end)
-        if len(held) == 0:
-            self._release_hold(anchor)
+        self._tree.prune(lease.end)
+        # A small hold can keep a long history's nodes, so the tree has a limit of its own.
+        limit_bytes = self._tree_bytes + sum(path_bytes(each.plan.history) for each in self._leases)
+        while self._tree.size_bytes > limit_bytes and len(self._holds) > 1:
+            self._evict(1)
+        self._leases.remove(lease)
+        lease.is_closed = True
+
+    def release_all(self) -> None:
+        """Ends every hold, which puts its conversation on disk if there is a spill."""
+        while self._holds:
+            self._release_oldest_hold()
+            if self.spill:
+                self.spill.finish()
+        if self.spill:
+            self.spill.finish()
+
+    def _plan(self, history: History, salt: str, available: np.ndarray) -> tuple[Plan, Source | None]:
+        plan, source = Plan(history, available), None
+        if self.spill and (source := self.spill.find(history, salt, int(plan.compute[0]))):
+            available[source.indices] = True
+            plan = Plan(history, available)
+        if plan.peak_tokens > self.capacity:  # what is resident stands in the way of what must be restored
+            plan = Plan.cold(history)
+        return plan, source
+
+    def _wait_for_shared(self, plan: Plan, salt: str, found: Ints) -> Wait | None:
+        running = [lease for lease in self._leases if lease.in_prefill and lease.salt == salt]
+        if not running:
+            return None
+        wanted = np.zeros(len(found), dtype=bool)
+        wanted[plan.read] = wanted[plan.compute[:-1]] = True
+        wanted &= found < 0
+        for lease in running:
+            coming = lease.indices_to_come(plan.history.shared_stop(lease.plan.history))
+            if len(both := coming[wanted[coming]]):
+                return Wait(lease, int(both.max()) + 1)
+        return None
+
+    def _miss(self, plan: Plan, salt: str, found: Ints, fork: int | None, source: Source | None) -> Miss | None:
+        history, computed = plan.history, plan.compute[:-1]  # the last token is computed whatever is resident
+        if len(missing := computed[found[computed] < 0]):
+            mark = longest_match(self._evicted, history, salt, int(missing[0]))
+            if mark and missing[0] < mark.anchor:
+                return Miss("evicted", int(missing[0]))
+            if len(evicted := missing[found[missing] == EVICTED]):
+                return Miss("evicted", int(evicted[0]))
+        if source and source.shared_stop > (fork or 0) and (found[source.shared_stop :] == ABSENT).all():
+            # The file knows more of this history than the tree does.
+            fork = source.shared_stop if source.shared_stop < source.mark.stop else None
+        return Miss("changed", fork) if fork and fork < len(history) else None
 
     def _unreserved_slots(self) -> int:
         return self.capacity - self._pool.claimed_slots - sum(lease.charged_slots for lease in self._leases)
+
+    def _keep(self, lease: Lease, indices: Ints, slots: Ints) -> None:
+        lease.slots[indices] = self._share(lease.node_past(int(indices[-1])), indices, slots)
+        self._claim(lease, indices)
+
+    def _claim(self, lease: Lease, indices: Ints) -> None:
+        """Moves the active ones out of the lease's reservation, to be budgeted once for all who share them."""
+        slots = lease.slots[indices[lease.plan.history.dropped_at[indices] == NEVER]]
+        self._pool.claim(slots)
+        lease.claimed = np.append(lease.claimed, slots)
+        lease.reserved_slots -= len(slots)
 
     def _share(self, end: Node, indices: Ints, slots: Ints) -> Ints:
         """Puts pinned entries in the tree. Where another request got there first, its entry replaces ours."""
@@ -116,28 +220,58 @@ class Cache:
         self._pool.pin(stored[stored != slots])
         return stored
 
+    def _hold(self, lease: Lease, reply: Ints, active: Ints, held: Ints) -> None:
+        history = lease.plan.history
+        index = max(history.segment_starts[-1], len(history) - _LOOSE_END_TOKENS, 1)
+        anchor = self._tree.ancestor_at(lease.end, index)
+        anchor.locks += 1
+        if anchor in self._holds:
+            self._release_hold(anchor)
+        mark = Mark(index, int(self._tree.index_of_slot[active[-1]]) + 1, *digests(history, lease.salt, [index]))
+        if len(lease.to_load):  # a part of a file must not hide the whole
+            active = active[:0]
+        extents = [to_extents(slots, np.zeros_like(slots)) for slots in (held, active)]
+        self._holds[anchor] = _Hold(extents[0], extents[1], mark, Ending.of(history, index, reply))
+        self._pool.holds[held] += 1
+
     def _make_room(self, count: int) -> None:
+        while (missing := count - self._pool.free_slots) > 0:
+            self._evict(missing)
+
+    def _evict(self, count: int) -> None:
         # Unheld entries go first, and holds only whole: once a conversation's dropped entries are gone, recomputing
         # any one of its active entries needs all that it saw, back to the start.
-        while (missing := count - self._pool.free_slots) > 0:
-            victims = self._pool.least_needed(max(missing, self._eviction_slots))
-            if len(victims):
-                self._tree.forget(victims)
-                self._pool.free(victims)
-            else:
-                self._release_hold(next(iter(self._holds)))
+        victims = self._pool.least_needed(max(count, self._eviction_slots))
+        if not len(victims):
+            self._release_oldest_hold()
+            return
+        if self.spill:
+            self.spill.before_evicting(victims)
+        self._tree.forget(victims)
+        self._pool.free(victims)
+        self.evicted_tokens += len(victims)
+
+    def _release_oldest_hold(self) -> None:
+        anchor, hold = next(iter(self._holds.items()))
+        if self.spill and len(slots := slots_of(hold.active)):
+            self.spill.begin(hold.mark, hold.ending, self._tree.index_of_slot[slots], slots)
+        self._evicted.pop(hold.mark, None)
+        self._evicted[hold.mark] = None
+        if len(self._evicted) > _REMEMBERED_EVICTIONS:
+            del self._evicted[next(iter(self._evicted))]
+        self._release_hold(anchor)
 
     def _release_hold(self, anchor: Node) -> None:
-        self._pool.holds[slots_of(self._holds.pop(anchor))] -= 1
+        self._pool.holds[slots_of(self._holds.pop(anchor).held)] -= 1
         anchor.locks -= 1
-        prune(anchor)
+        self._tree.prune(anchor)
 
     def check(self) -> None:
         """Counts everything again from the tree, the leases and the holds, and asserts that the books agree."""
 
         def count(arrays: list[Ints]) -> Ints:
             slots = np.concatenate([np.empty(0, dtype=np.int64), *arrays])
-            return np.bincount(slots[slots != ABSENT], minlength=self.capacity)
+            return np.bincount(slots[slots >= 0], minlength=self.capacity)
 
         pool, leases, nodes = self._pool, self._leases, list(self._tree.nodes())
         assert not any(len(lease.in_flight) for lease in leases), "a step is under way"
@@ -145,11 +279,12 @@ class Cache:
         assert (count([node.slots for node in nodes] + replies) == ~pool.is_free).all(), "a slot is leaked or doubled"
         assert (count([lease.slots for lease in leases] + replies) == pool.pins).all()
         assert (count([lease.claimed for lease in leases]) == pool.claims).all()
-        assert (count([slots_of(extents) for extents in self._holds.values()]) == pool.holds).all()
+        assert (count([slots_of(hold.held) for hold in self._holds.values()]) == pool.holds).all()
         assert not (pool.pins + pool.holds)[pool.is_free].any(), "an entry in use was evicted"
         assert pool.pins.sum() == sum(lease.pinned_slots for lease in leases)
         assert pool.free_slots == pool.is_free.sum()
         assert pool.claimed_slots == np.count_nonzero(pool.claims)
         assert self._unreserved_slots() >= 0, "more room is promised than there is"
         assert sum(node.locks for node in nodes) == len(leases) + len(self._holds)
+        assert self._tree.size_bytes == sum(map(node_bytes, nodes))
         assert all(is_useful(node) for node in nodes), "a node that leads to nothing was kept"

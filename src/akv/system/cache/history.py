@@ -3,13 +3,15 @@
 The operations cut the tokens into segments: segment s lies between operation s - 1 and operation s.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
-from akv.system.cache.runs import Ints
+from akv.system.cache.runs import Ints, common_length
 
 NEVER = np.iinfo(np.int64).max
 
@@ -23,6 +25,17 @@ class Operation:
     index: int
     drop: tuple[Span, ...] = ()
     reposition: bool = False
+
+
+class View(NamedTuple):
+    """The earlier tokens that a segment sees."""
+
+    segment: int
+    indices: Ints
+    shifts: Ints  # how far each has moved since it was computed
+
+
+_FIRST_VIEW = View(0, np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64))
 
 
 class History:
@@ -63,15 +76,30 @@ class History:
             if start < stop:
                 yield self.tokens[start:stop]
 
-    def view(self, segment: int) -> tuple[Ints, Ints]:
-        """The indices of the earlier tokens that a segment sees, and how far each has moved since it was computed."""
-        indices = np.flatnonzero(self.last_segment[: self.segment_starts[segment]] >= segment)
-        shifts = np.zeros_like(indices)
-        if (number := self._last_reposition[segment]) is not None:
-            survivors = np.flatnonzero(self.last_segment[: self.operations[number].index] > number)
-            new_positions = np.flatnonzero(self.last_segment[survivors] >= segment)
-            shifts[: len(new_positions)] = new_positions - self.positions[survivors[new_positions]]
-        return indices, shifts
+    def view(self, segment: int, earlier: View | None = None) -> View:
+        """Given an earlier segment's view, it costs only as much as that view and the tokens since."""
+        earlier = earlier or _FIRST_VIEW
+        since = np.arange(self.segment_starts[earlier.segment], self.segment_starts[segment])
+        indices, shifts = np.append(earlier.indices, since), np.append(earlier.shifts, np.zeros_like(since))
+        last_segment = self.last_segment[indices]
+        number = self._last_reposition[segment]
+        if number is not None and number >= earlier.segment:
+            survivors = np.flatnonzero((last_segment > number) & (indices < self.operations[number].index))
+            shifts[survivors] = np.arange(len(survivors)) - self.positions[indices[survivors]]
+        seen = last_segment >= segment
+        return View(segment, indices[seen], shifts[seen])
+
+    def operations_before(self, index: int) -> int:
+        """How many operations bear on the entries before this index."""
+        return bisect_left(self.segment_starts, index, lo=1) - 1
+
+    def shared_stop(self, other: "History") -> int:
+        """The first index at which the two do not have the same entry."""
+        stop = common_length(self.tokens, other.tokens)
+        for pair in zip_longest(self.operations[: self.operations_before(stop)], other.operations):
+            if pair[0] != pair[1]:
+                return min(stop, *(operation.index for operation in pair if operation))
+        return stop
 
     def moved_since(self, first_operation: int) -> np.ndarray:
         """Which tokens are moved by a reposition, counting only operations from `first_operation` on.

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from akv.system.cache.history import View
 from akv.system.cache.plan import Plan, Usage
 from akv.system.cache.runs import Ints, to_extents
+from akv.system.cache.spill import Source
 from akv.system.cache.tree import ABSENT, Node
 
 
@@ -24,20 +26,27 @@ class Rows:
 class Lease:
     """Made, advanced and closed by `Cache`, which owns every slot named here."""
 
-    def __init__(self, plan: Plan, usage: Usage, end: Node, found: Ints, claimed: Ints, reserved_slots: int) -> None:
+    def __init__(
+        self, plan: Plan, usage: Usage, salt: str, path: list[Node], found: Ints, source: Source | None
+    ) -> None:
         self.plan = plan
         self.usage = usage
-        self.end = end  # of the history, in the tree
-        self.claimed = claimed
-        self.reserved_slots = reserved_slots  # promised to it, beyond the claimed ones
+        self.salt = salt
+        self.end = path[-1]  # of the history, in the tree
+        self._path = path
+        self.source = source
+        self.to_load = plan.read[found[plan.read] < 0]  # indices, to come from the source before anything is computed
+        self.claimed = np.empty(0, dtype=np.int64)
+        self.reserved_slots = 0  # promised to it, beyond the claimed ones
         self.slots = np.full(len(plan.history), ABSENT)  # by index, for the entries pinned now
-        self.slots[plan.read] = found[plan.read]
-        self.pinned_slots = len(plan.read)
+        self.slots[plan.read] = np.maximum(found[plan.read], ABSENT)
+        self.pinned_slots = len(plan.read) - len(self.to_load)
         self.done = 0  # of plan.compute
+        self.is_closed = False
         self.reply: list[int] = []  # generated tokens; all but the latest have entries
         self.reply_slots = np.empty(0, dtype=np.int64)  # the lease's own until it closes
         self.in_flight = np.empty(0, dtype=np.int64)  # allocated, and not yet written
-        self._view: tuple[int, Ints, Ints] | None = None
+        self._view: View | None = None
 
     @property
     def in_prefill(self) -> bool:
@@ -53,11 +62,21 @@ class Lease:
         return max(self.reserved_slots, self.pinned_slots - len(self.claimed))
 
     def last_slot(self) -> int | None:
-        """The slot of the token before the next to be computed, if it has one."""
+        """The slot of the token before the next to be loaded or computed, if it has one."""
         if len(self.reply_slots):
             return int(self.reply_slots[-1])
         index = self.plan.compute[self.done] if self.in_prefill else len(self.slots)
+        index = self.to_load[0] if len(self.to_load) else index
         return int(self.slots[index - 1]) if index and self.slots[index - 1] != ABSENT else None
+
+    def node_past(self, index: int) -> Node:
+        """A node on its path from which the index is a short walk up. Splits leave a node's stop as it was."""
+        return self._path[bisect_right(self._path, index, key=lambda node: node.stop_index)]
+
+    def indices_to_come(self, stop: int) -> Ints:
+        """Those before `stop` that it has yet to load or compute."""
+        parts = (self.to_load, self.plan.compute[self.done :])
+        return np.concatenate([part[: np.searchsorted(part, stop)] for part in parts])
 
     def indices_in_flight(self) -> Ints:
         return self.plan.compute[self.done : self.done + len(self.in_flight)]
@@ -91,7 +110,19 @@ class Lease:
         return Rows(np.array(self.reply[-1:]), np.array([position]), self.in_flight, extents)
 
     def _extents(self, segment: int, own_slots: Ints) -> Ints:
-        if self._view is None or self._view[0] != segment:
-            self._view = (segment, *self.plan.history.view(segment))
+        if self._view is None or self._view.segment != segment:
+            self._view = self.plan.history.view(segment, self._view)
         _, indices, shifts = self._view
         return to_extents(np.append(self.slots[indices], own_slots), np.append(shifts, np.zeros_like(own_slots)))
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A running request is about to compute entries that another needs too."""
+
+    lease: Lease
+    stop: int  # the index after the last of them
+
+    @property
+    def tokens_left(self) -> int:
+        return 0 if self.lease.is_closed else len(self.lease.indices_to_come(self.stop))

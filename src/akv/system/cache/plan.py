@@ -1,11 +1,24 @@
 """Given which of a history's entries are resident: what to compute, what to read, and how much room that takes."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from akv.system.cache.history import NEVER, History
 from akv.system.cache.runs import Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    """Why a request computed more than its new end.
+
+    "changed": at this index it left a known history, which went on with other tokens or operations.
+    "evicted": the entry at this index had been computed, was needed, and was gone.
+    """
+
+    reason: Literal["changed", "evicted"]
+    index: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +30,8 @@ class Usage:
     history_tokens: int
     active_tokens: int
     reused_active_tokens: int = 0  # active, and not computed for this request
+    from_disk_tokens: int = 0  # those of the cached and repos tokens that were read back from the spill
+    miss: Miss | None = None
 
 
 class Plan:

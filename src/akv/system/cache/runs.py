@@ -18,3 +18,9 @@ def slots_of(extents: Ints) -> Ints:
     first_slots, lengths = extents[:, 0], extents[:, 1]
     slots: Ints = np.repeat(first_slots - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
     return slots
+
+
+def common_length(one: Ints, other: Ints) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length

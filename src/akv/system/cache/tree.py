@@ -2,15 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from akv.system.cache.history import Operation
-from akv.system.cache.runs import Ints
+from akv.system.cache.history import History, Operation
+from akv.system.cache.runs import Ints, common_length
 
-ABSENT = -1  # in place of a slot
+# In place of a slot.
+ABSENT = -1
+EVICTED = -2
 
 Key = str | Operation | int  # a salt, an operation, or the first of a run of tokens
+
+_NOTHING = np.empty(0, dtype=np.int64)
+_TOKEN_BYTES = 16
+_NODE_BYTES = 700  # with its arrays' headers, its dictionary and its key
 
 
 @dataclass(eq=False, slots=True)
@@ -25,58 +32,76 @@ class Node:
     children: dict[Key, "Node"] = field(default_factory=dict, repr=False)
     locks: int = 0  # running requests and holds that refer to it
 
+    @property
+    def stop_index(self) -> int:
+        return self.first_index + len(self.tokens)
+
+
+class Insertion(NamedTuple):
+    end: Node
+    known_operations: int  # how many of its operations were in the tree
+    fork: int | None  # the index at which it left a path that went on differently
+
 
 class Tree:
     def __init__(self, capacity: int) -> None:
-        self.root = _new_node(None, "")
+        self.size_bytes = 0  # an estimate
+        self.root = Node(None, "", 0, _NOTHING, _NOTHING)
+        self.index_of_slot = np.zeros(capacity, dtype=np.int64)
         self._node_of_slot = np.empty(capacity, dtype=object)
-        self._index_of_slot = np.zeros(capacity, dtype=np.int64)
 
-    def insert(self, node: Node, edges: Iterable[str | Operation | Ints]) -> tuple[Node, int]:
-        """Follows the edges down from `node`, adding what is new. Returns the end, and the operations found there.
+    def insert(self, node: Node, edges: Iterable[str | Operation | Ints]) -> Insertion:
+        """Follows the edges down from `node`, adding what is new.
 
         The caller locks the end or prunes it. Later splits leave it the end: the upper half is the new node.
         """
-        known_operations = 0
+        known_operations, fork, was_split = 0, None, False
         for edge in edges:
+            key: Key
             if isinstance(edge, np.ndarray):
-                node = self._insert_tokens(node, edge)
+                node, tokens, was_split = self._follow(node, edge)
+                if not len(tokens):
+                    continue
+                key = int(tokens[0])
             elif edge in node.children:
                 node = node.children[edge]
                 known_operations += isinstance(edge, Operation)
+                continue
             else:
-                node = _new_node(node, edge)
-        return node, known_operations
+                key, tokens = edge, _NOTHING
+            if node.children or was_split:
+                fork = node.stop_index
+            node, was_split = self._new_node(node, key, tokens), False
+        return Insertion(node, known_operations, fork)
 
-    def _insert_tokens(self, node: Node, tokens: Ints) -> Node:
-        while len(tokens):
-            child = node.children.get(int(tokens[0]))
-            if child is None:
-                return _new_node(node, int(tokens[0]), tokens)
-            common = min(len(tokens), len(child.tokens))
-            if len(differences := np.flatnonzero(tokens[:common] != child.tokens[:common])):
-                common = int(differences[0])
-            node = child if common == len(child.tokens) else self._split(child, common)
-            tokens = tokens[common:]
-        return node
+    def _follow(self, node: Node, tokens: Ints) -> tuple[Node, Ints, bool]:
+        """As far as the tree has these tokens: the node there, the tokens left, and whether it was split off."""
+        while len(tokens) and (child := node.children.get(int(tokens[0]))):
+            common = common_length(tokens, child.tokens)
+            if common < len(child.tokens):
+                return self._split(child, common), tokens[common:], True
+            node, tokens = child, tokens[common:]
+        return node, tokens, False
 
     def ancestor_at(self, end: Node, index: int) -> Node:
         """The deepest node on the path to `end`, which must be locked, that ends at `index`. Splits one if need be."""
         for node in ancestry(end):
-            if node.first_index + len(node.tokens) == index:
+            if node.stop_index == index:
                 return node
             if node.first_index < index:
                 return self._split(node, index - node.first_index)
         raise ValueError(f"the path has no index {index}")
 
     def _split(self, lower: Node, length: int) -> Node:
-        upper = _new_node(lower.parent, lower.key, lower.tokens[:length])
+        assert lower.parent
+        upper = self._new_node(lower.parent, lower.key, lower.tokens[:length])
+        self.size_bytes -= length * _TOKEN_BYTES
         upper.slots[:] = lower.slots[:length]
-        self._node_of_slot[upper.slots[upper.slots != ABSENT]] = upper
+        self._node_of_slot[upper.slots[upper.slots >= 0]] = upper
         lower.tokens, lower.slots = lower.tokens[length:].copy(), lower.slots[length:].copy()
         lower.parent, lower.key, lower.first_index = upper, int(lower.tokens[0]), lower.first_index + length
         upper.children[lower.key] = lower
-        prune(lower)  # all that was resident may have been in the upper half
+        self.prune(lower)  # all that was resident may have been in the upper half
         return upper
 
     def store(self, end: Node, indices: Ints, slots: Ints) -> Ints:
@@ -90,20 +115,33 @@ class Tree:
                 continue
             start = int(np.searchsorted(indices, node.first_index))
             offsets = indices[start:stop] - node.first_index
-            stored[start:stop] = np.where(node.slots[offsets] == ABSENT, slots[start:stop], node.slots[offsets])
+            stored[start:stop] = np.where(node.slots[offsets] < 0, slots[start:stop], node.slots[offsets])
             node.slots[offsets] = stored[start:stop]
             self._node_of_slot[stored[start:stop]] = node
             stop = start
-        self._index_of_slot[stored] = indices
+        self.index_of_slot[stored] = indices
         return stored
 
     def forget(self, slots: Ints) -> None:
         nodes = self._node_of_slot[slots].tolist()
-        for node, index in zip(nodes, self._index_of_slot[slots].tolist(), strict=True):
-            node.slots[index - node.first_index] = ABSENT
+        for node, index in zip(nodes, self.index_of_slot[slots].tolist(), strict=True):
+            node.slots[index - node.first_index] = EVICTED
         self._node_of_slot[slots] = None
         for node in dict.fromkeys(nodes):
-            prune(node)
+            self.prune(node)
+
+    def prune(self, node: Node) -> None:
+        """Removes `node` and its ancestors, as far as they lead to nothing."""
+        while (parent := node.parent) is not None and not is_useful(node):
+            del parent.children[node.key]
+            self.size_bytes -= node_bytes(node)
+            node.parent, node = None, parent
+
+    def _new_node(self, parent: Node, key: Key, tokens: Ints) -> Node:
+        tokens, slots = (tokens.copy(), np.full(len(tokens), ABSENT)) if len(tokens) else (_NOTHING, _NOTHING)
+        parent.children[key] = node = Node(parent, key, parent.stop_index, tokens, slots)
+        self.size_bytes += node_bytes(node)
+        return node
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self.root.children.values())
@@ -119,20 +157,13 @@ def ancestry(node: Node | None) -> Iterator[Node]:
 
 
 def is_useful(node: Node) -> bool:
-    return bool(node.children or node.locks or (node.slots != ABSENT).any())
+    return bool(node.children or node.locks or (node.slots >= 0).any())
 
 
-def prune(node: Node) -> None:
-    """Removes `node` and its ancestors, as far as they lead to nothing."""
-    while (parent := node.parent) is not None and not is_useful(node):
-        del parent.children[node.key]
-        node.parent, node = None, parent
+def node_bytes(node: Node) -> int:
+    return _NODE_BYTES + len(node.tokens) * _TOKEN_BYTES
 
 
-def _new_node(parent: Node | None, key: Key, tokens: Ints | None = None) -> Node:
-    tokens = np.empty(0, dtype=np.int64) if tokens is None else tokens.copy()
-    first_index = parent.first_index + len(parent.tokens) if parent else 0
-    node = Node(parent, key, first_index, tokens, np.full(len(tokens), ABSENT))
-    if parent:
-        parent.children[key] = node
-    return node
+def path_bytes(history: History) -> int:
+    """What a history takes in a tree of its own."""
+    return 2 * len(history.segment_starts) * _NODE_BYTES + len(history) * _TOKEN_BYTES

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from akv.system.engine.request import Request
 from akv.system.engine.runner import Forward, run
-from akv.system.engine.scheduler import Outcome, Scheduler
+from akv.system.engine.scheduler import Outcome, Scheduler, Work
 from akv.system.engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -36,17 +36,28 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        spill = self.scheduler.cache.spill
+        return bool(self.scheduler.running or self.scheduler.waiting or (spill and spill.busy))
 
     def step(self) -> list[Outcome]:
         batch = self.scheduler.next_batch()
-        if not batch:
-            return []
+        return self._run(batch) if batch else []
+
+    def close(self) -> None:
+        """Ends the requests that are left, and spills every conversation."""
+        for sequence in [*self.scheduler.waiting, *self.scheduler.running]:
+            self.cancel(sequence)
+        self.scheduler.cache.release_all()
+
+    def _run(self, batch: list[Work]) -> list[Outcome]:
         try:
             logits = run(self.forward, batch)
         except Exception as error:
-            logger.exception("The model failed on a step")
-            for work in batch:
-                self.cancel(work.sequence)
-            return [(work.sequence, error) for work in batch]
-        return self.scheduler.commit(batch, logits)
+            if len(batch) == 1:
+                logger.exception("The model failed on a request")
+                self.cancel(batch[0].sequence)
+                return [(batch[0].sequence, error)]
+        else:
+            return self.scheduler.commit(batch, logits)
+        # One by one, to find whose fault it was; and out here, where the error no longer keeps the batch's tensors.
+        return [outcome for work in batch for outcome in self._run([work])]

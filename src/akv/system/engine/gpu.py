@@ -13,15 +13,17 @@ from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
 from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
-from akv.system.kernels import AttentionShape, Layout, TorchAttention, TritonAttention
+from akv.system.kernels import AttentionShape, Layout, Storage, TorchAttention, TritonAttention
 
 CHUNK_TOKENS = 2048  # of prompts in a step: fewer would leave the GPU waiting for Python
 _WORKING_BYTES = 2**30  # for activations, graphs and the libraries' own needs
 _LEAST_CACHE_TOKENS = 4096
 
 
-def prepare(model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int | None) -> tuple[Forward, int, str]:
-    """The checked model, the size of its cache, and a description. The model is of no other use afterwards."""
+def prepare(
+    model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int | None
+) -> tuple[Forward, Storage, int, str]:
+    """The checked model, its cache and the size of that, and a description. The model is of no other use afterwards."""
     if (needed := model.get_memory_footprint() + _WORKING_BYTES) > (free := gpu.free_bytes()):
         raise ModelError(f"it needs {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} GiB are free")
     model.to(gpu.device)
@@ -32,15 +34,16 @@ def prepare(model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int |
 
     forward: Forward
     if kernels == "torch":
-        forward, running = Modules(model, TorchAttention(shape, slots, model.dtype, gpu.device)), "torch kernels"
+        plain = TorchAttention(shape, slots, model.dtype, gpu.device)
+        forward, storage, running = Modules(model, plain), plain.storage(), "torch kernels"
     else:
         check_kernel(shape, model.dtype, gpu)
         attention = TritonAttention(shape, slots, model.dtype, gpu.device, gpu.processors, gpu.shared_bytes)
-        forward, running = Modules(model, attention), "Triton kernels"
+        forward, storage, running = Modules(model, attention), attention.storage(), "Triton kernels"
         if Graphs.supports(model.config):
             forward, running = Graphs(forward, attention, gpu.capture), "Triton kernels, graphs"
     probe.check(forward)
-    return forward, capacity, f"CUDA, {gpu.name}, {running}"
+    return forward, storage, capacity, f"CUDA, {gpu.name}, {running}"
 
 
 @torch.inference_mode()

@@ -3,24 +3,51 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from akv.system.cache import Cache
-from akv.system.engine import cuda, gpu
+from akv.system.cache import Cache, Spill, SpillFolder
+from akv.system.engine import cuda, gpu, memory
 from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of, window_of
 from akv.system.engine.engine import Engine
+from akv.system.engine.identity import identity_of, weights_digest
 from akv.system.engine.modules import Modules, use_native_linears
 from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
 from akv.system.engine.scheduler import Scheduler
-from akv.system.kernels import AttentionShape, BuildError, Library, NativeAttention, NativeDecoder, TorchAttention
+from akv.system.kernels import (
+    AttentionShape,
+    BuildError,
+    Library,
+    NativeAttention,
+    NativeDecoder,
+    Storage,
+    TorchAttention,
+)
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+@dataclass(frozen=True, slots=True)
+class _Keeping:
+    """How the cache treats idle conversations."""
+
+    drop_aware: bool = True
+    folder: SpillFolder | None = None
+
+    def digest(self, model: Any) -> str:
+        """To be taken before the kernels take the model apart."""
+        return weights_digest(model) if self.folder else ""
+
+    def cache(self, capacity: int, storage: Storage, weights: str, quantize: str | None = None) -> Cache:
+        spill = self.folder and Spill(self.folder, identity_of(weights, quantize, storage.order), storage)
+        return Cache(capacity, drop_aware=self.drop_aware, spill=spill)
 
 
 def load_engine(
@@ -33,6 +60,9 @@ def load_engine(
     cache_tokens: int | None = None,
     threads: int | None = None,
     stop_tokens: Iterable[int] = (),
+    drop_aware_eviction: bool = True,
+    spill_dir: Path | None = None,
+    spill_bytes: int = 10 << 30,
 ) -> Engine:
     """Raises `ModelError`.
 
@@ -41,6 +71,7 @@ def load_engine(
     """
     if threads:
         torch.set_num_threads(threads)
+    keeping = _Keeping(drop_aware_eviction, spill_dir and _spill_folder(spill_dir, spill_bytes))
     tries_gpu = _tries_gpu(device, kernels, quantize)
     with _explained(f"cannot load {model}"):
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
@@ -51,7 +82,7 @@ def load_engine(
         loaded = _load_weights(model, _DTYPES[dtype])
         try:
             with _explained(f"cannot run {model} on the GPU"):
-                return gpu_engine(loaded, cuda.Gpu(), kernels, cache_tokens, stop_tokens)
+                return gpu_engine(loaded, cuda.Gpu(), kernels, cache_tokens, stop_tokens, keeping)
         except ModelError as error:
             if device == "cuda":
                 raise ModelError(f"{str(error).rstrip('.')}. Try --device cpu.") from error
@@ -59,20 +90,21 @@ def load_engine(
         del loaded
         cuda.release_memory()
 
-    import psutil  # here, so that the GPU path needs only torch, Triton and Transformers
-
     library = _load_kernels("native" if quantize else kernels, _DTYPES[dtype], quantize)
-    free_bytes = int(psutil.virtual_memory().available)  # now, since weights that are only mapped would count as free
+    free_bytes = memory.free_bytes()  # now, since weights that are only mapped would count as free
     loaded = _load_weights(model, _DTYPES[dtype])
     with _explained(f"cannot run {model} exactly"):
         shape, probe = shape_of(loaded, window), Probe(loaded)
     capacity = _capacity(shape, _DTYPES[dtype], free_bytes - loaded.get_memory_footprint(), window, cache_tokens)
     with _explained(f"cannot run {model} exactly"):
-        forward = make_forward(loaded, shape, max(capacity, PROBE_TOKENS), library)
+        weights = keeping.digest(loaded)
+        forward, storage = make_forward(loaded, shape, max(capacity, PROBE_TOKENS), library)
         probe.check(forward)
     running = f"native kernels, {library.level}" if library else "torch kernels"
     running += f", {torch.get_num_threads()} threads; {dtype}" + (f", {quantize} weights" if quantize else "")
-    return _engine(loaded, forward, Scheduler(Cache(capacity)), stop_tokens, running)
+    return _engine(
+        loaded, forward, Scheduler(keeping.cache(capacity, storage, weights, quantize)), stop_tokens, running
+    )
 
 
 def gpu_engine(
@@ -81,22 +113,34 @@ def gpu_engine(
     kernels: str = "auto",
     cache_tokens: int | None = None,
     stop_tokens: Iterable[int] = (),
+    keeping: _Keeping | None = None,
 ) -> Engine:
     """From a Transformers model, which is of no other use afterwards."""
-    forward, capacity, running = gpu.prepare(model, device, window_of(model.config), kernels, cache_tokens)
-    scheduler = Scheduler(Cache(capacity), chunk_tokens=gpu.CHUNK_TOKENS)
+    keeping = keeping or _Keeping()
+    weights = keeping.digest(model)
+    forward, storage, capacity, running = gpu.prepare(model, device, window_of(model.config), kernels, cache_tokens)
+    scheduler = Scheduler(keeping.cache(capacity, storage, weights), chunk_tokens=gpu.CHUNK_TOKENS)
     return _engine(model, forward, scheduler, stop_tokens, f"{running}; {str(model.dtype).removeprefix('torch.')}")
 
 
-def make_forward(model: Any, shape: AttentionShape, capacity: int, library: Library | None) -> Forward:
+def make_forward(model: Any, shape: AttentionShape, capacity: int, library: Library | None) -> tuple[Forward, Storage]:
     """The fastest way to run a Transformers model with these kernels. The model is of no other use afterwards."""
     if library is None:
-        return Modules(model, TorchAttention(shape, capacity, model.dtype))
+        plain = TorchAttention(shape, capacity, model.dtype)
+        return Modules(model, plain), plain.storage()
     attention = NativeAttention(library, shape, capacity)
     if NativeDecoder.supports(model.config):
-        return NativeDecoder(library, model, attention)
+        return NativeDecoder(library, model, attention), attention.storage()
     use_native_linears(model, library)
-    return Modules(model, attention)
+    return Modules(model, attention), attention.storage()
+
+
+def _spill_folder(path: Path, limit_bytes: int) -> SpillFolder:
+    try:
+        return SpillFolder(path.expanduser().absolute(), limit_bytes)
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise ModelError(f"cannot spill to {path}: {cause}. Choose another --spill-dir.") from error
 
 
 def _tries_gpu(device: str, kernels: str, quantize: str | None) -> bool:

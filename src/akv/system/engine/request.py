@@ -52,6 +52,20 @@ class Update:
     top_logprobs: tuple[tuple[int, float], ...] = ()  # (token, log-probability), likeliest first
 
 
+@dataclass(frozen=True, slots=True)
+class Stats:
+    waiting: int  # requests
+    running: int
+    capacity_tokens: int
+    resident_tokens: int
+    active_tokens: int  # pinned or held
+    evicted_tokens: int  # this and the next three only grow
+    restorations: int  # requests that computed an evicted entry again
+    pauses: int
+    spilled_tokens: int
+    spill_bytes: int  # on disk now
+
+
 class TooLongError(ValueError):
     """A request that can never run, because it passes the model's window or the size of the cache."""
 

@@ -1,9 +1,9 @@
-"""Chooses each step's rows: one token for every reply in progress, and a chunk of the prompts, oldest first."""
+"""Chooses each step's rows: one token for every reply in progress, and a chunk that the prompts share."""
 
 from collections import deque
 from dataclasses import dataclass
 
-from akv.system.cache import Cache, Lease, Rows
+from akv.system.cache import Cache, Lease, Rows, Wait
 from akv.system.engine.request import Update
 from akv.system.engine.sampling import Logits
 from akv.system.engine.sequence import Sequence
@@ -25,36 +25,33 @@ class Scheduler:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Lease] = {}
+        self.pauses = 0
         self._chunk_tokens = chunk_tokens
         self._output_allowance_tokens = output_allowance_tokens
         self._max_running = max_running
         # Planning a long history outlasts a step of decoding, so a refused one tries again only if room may have come.
         self._refused: Sequence | None = None
+        self._waits: dict[Sequence, Wait] = {}
 
     def next_batch(self) -> list[Work]:
+        self._admit()
+        self._use_disk()
         batch = []
-        budget_tokens = self._chunk_tokens
-        queue = deque(self.running)
-        # Admitting only when there is budget left lets a request find what those before it have just computed.
-        while queue or (budget_tokens and self._admit(queue)):
-            sequence = queue.popleft()
-            lease = self.running[sequence]
-            if lease.in_prefill and not budget_tokens:
+        shares = self._shares()
+        for sequence, lease in list(self.running.items()):
+            if not (limit_tokens := shares.get(lease, 0) if lease.in_prefill else 1):
                 continue
-            if rows := self.cache.take(lease, budget_tokens if lease.in_prefill else 1):
-                budget_tokens -= len(lease.in_flight) if lease.in_prefill else 0
+            if rows := self.cache.take(lease, limit_tokens):
                 batch.append(Work(sequence, rows, samples=len(lease.in_flight) == lease.pending_tokens))
             else:
-                self._pause(sequence)
+                self.pauses += 1
+                self._requeue(sequence)
         return batch
 
     def commit(self, batch: list[Work], logits: Logits) -> list[Outcome]:
         """`logits` has a row for each piece of work that samples."""
         for work in batch:
-            lease = self.running[work.sequence]
-            if lease.in_prefill:
-                self._refused = None
-            self.cache.settle(lease)
+            self.cache.settle(self.running[work.sequence])
         sampling = [work.sequence for work in batch if work.samples]
         return [(sequence, self._sample(sequence, row)) for sequence, row in zip(sampling, logits, strict=True)]
 
@@ -65,20 +62,51 @@ class Scheduler:
             self.cache.close(self.running.pop(sequence))
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+            self._waits.pop(sequence, None)
 
-    def _admit(self, queue: deque[Sequence]) -> bool:
-        if not self.waiting or self.waiting[0] is self._refused or len(self.running) >= self._max_running:
-            return False
-        first = self.waiting[0]
-        lease = self.cache.open(first.history, first.salt, min(first.tokens_left, self._output_allowance_tokens))
-        if lease is None:
-            self._refused = first
-            return False
-        self.running[self.waiting.popleft()] = lease
-        queue.append(first)
-        return True
+    def _admit(self) -> None:
+        """In order of arrival. Only a request that waits for another to compute their common prefix is passed."""
+        for sequence in list(self.waiting):
+            if sequence is self._refused or len(self.running) >= self._max_running:
+                return
+            if sequence in self._waits and self._waits[sequence].tokens_left:
+                continue
+            self._waits.pop(sequence, None)
+            output_tokens = min(sequence.tokens_left, self._output_allowance_tokens)
+            match self.cache.open(sequence.history, sequence.salt, output_tokens):
+                case Lease() as lease:
+                    self.waiting.remove(sequence)
+                    self.running[sequence] = lease
+                case Wait() as wait:
+                    self._waits[sequence] = wait
+                case None:
+                    self._refused = sequence
+                    return
 
-    def _pause(self, sequence: Sequence) -> None:
+    def _use_disk(self) -> None:
+        if not (spill := self.cache.spill):
+            return
+        spill.advance()
+        loading = {sequence: lease for sequence, lease in self.running.items() if len(lease.to_load)}
+        for sequence, lease in loading.items():
+            if not self.cache.load(lease, -(-spill.step_tokens // len(loading))):
+                self._requeue(sequence)
+
+    def _shares(self) -> dict[Lease, int]:
+        """Half of the chunk is the oldest prompt's, so that none starves. The rest goes to those nearest their end."""
+        ready = [lease for lease in self.running.values() if lease.in_prefill and not len(lease.to_load)]
+        goals = [(lease.pending_tokens, lease) for lease in ready]
+        shares = dict.fromkeys(ready, 0)
+        goals += [(wait.tokens_left, wait.lease) for wait in self._waits.values() if wait.lease in shares]
+        oldest = [(min(lease.pending_tokens, -(-self._chunk_tokens // 2)), lease) for lease in ready[:1]]
+        budget_tokens = self._chunk_tokens
+        for goal_tokens, lease in [*oldest, *sorted(goals, key=lambda goal: goal[0])]:
+            added_tokens = min(budget_tokens, max(0, goal_tokens - shares[lease]))
+            shares[lease] += added_tokens
+            budget_tokens -= added_tokens
+        return shares
+
+    def _requeue(self, sequence: Sequence) -> None:
         sequence.absorb(self.running[sequence].reply)
         self.remove(sequence)
         self.waiting.appendleft(sequence)

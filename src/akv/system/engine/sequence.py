@@ -40,4 +40,5 @@ class Sequence:
 
     def absorb(self, reply: list[int]) -> None:
         """Makes the reply so far part of the history, from which a paused sequence is restored like any other."""
-        self.history = History(np.append(self.history.tokens, reply), self.history.operations)
+        if reply:
+            self.history = History(np.append(self.history.tokens, reply), self.history.operations)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from akv.system.engine.engine import Engine
-from akv.system.engine.request import Request, Update
+from akv.system.engine.request import Request, Stats, Update
 from akv.system.engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class Worker:
         self._engine = engine
         self._listeners: dict[Sequence, Deliver] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps
+        self._arriving = 0  # requests in the inbox
         self._lock = threading.Lock()  # so that no request enters the inbox after its last reading
         self._thread = threading.Thread(target=self._run, name="akv-engine", daemon=True)
         self._thread.start()
@@ -35,16 +36,38 @@ class Worker:
 
         def start() -> None:
             self._listeners[sequence] = deliver
-            self._engine.add(sequence)
+            with self._lock:
+                self._engine.add(sequence)
+                self._arriving -= 1
 
         with self._lock:
             if not self.alive:
                 raise RuntimeError(_STOPPED)
+            self._arriving += 1
             self._inbox.put(start)
         return lambda: self._inbox.put(lambda: self._cancel(sequence))
 
+    def stats(self) -> Stats:
+        """From any thread. During a step, the numbers may be from moments slightly apart."""
+        scheduler = self._engine.scheduler
+        cache, spill = scheduler.cache, scheduler.cache.spill
+        with self._lock:
+            waiting = self._arriving + len(scheduler.waiting)
+        return Stats(
+            waiting=waiting,
+            running=len(scheduler.running),
+            capacity_tokens=cache.capacity,
+            resident_tokens=cache.resident_tokens,
+            active_tokens=cache.active_tokens,
+            evicted_tokens=cache.evicted_tokens,
+            restorations=cache.restorations,
+            pauses=scheduler.pauses,
+            spilled_tokens=spill.spilled_tokens if spill else 0,
+            spill_bytes=spill.folder.size_bytes if spill else 0,
+        )
+
     def close(self) -> None:
-        """Finishes the step under way, and fails the requests that are left."""
+        """Finishes the step under way, fails the requests that are left, and spills the held conversations."""
         self._inbox.put(self._stop)
         self._thread.join()
 
@@ -56,6 +79,7 @@ class Worker:
                         self._deliver(sequence, outcome)
                 else:
                     self._inbox.get()()
+            self._engine.close()  # not after a death, when the books may be wrong
         except Exception:
             logger.exception("The engine has died")
             self._stop()
