@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 
 from akv.cli.errors import CommandError
 
@@ -42,6 +43,8 @@ def _check_server(arguments: argparse.Namespace) -> None:
 
     if arguments.model and not all(map(importlib.util.find_spec, ("jinja2", "torch", "transformers"))):
         raise CommandError("--model needs torch and Transformers. Install them with: pip install 'akv-agent[system]'")
+    # Torch reads this as it is imported. Its spinning threads collapse beside a server on the same cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     findings = []
     try:
         endpoint = Endpoint.connect(arguments.url, arguments.api_key)

@@ -14,7 +14,7 @@ MOST_FILLER_TOKENS = 2**21
 MOST_FILLER_S = 60
 
 _FILLER_TOKENS = 512
-_ADVICE = "To show it, run the server with a small cache (--kv-cache-tokens 4096) and no spilling to disk"
+_ADVICE = "To show it, run the server with a small cache (--kv-cache-tokens 2048) and no spilling to disk"
 
 
 def check_eviction(endpoint: Endpoint, judge: Judge) -> Iterator[Finding]:
@@ -38,7 +38,7 @@ def _check(endpoint: Endpoint, judge: Judge) -> Finding:
         if not reached:
             break
     cache = f" in a cache of {endpoint.cache_tokens:,}" if endpoint.cache_tokens else ""
-    detail = f"{filler.tokens:,} tokens of filler evicted nothing{cache}. {_ADVICE}"
+    detail = f"{filler.tokens:,} tokens of filler, in {filler.spent_s:.0f} s, evicted nothing{cache}. {_ADVICE}"
     return Finding(EVICTION, "not shown", detail, {"filler_tokens": filler.tokens})
 
 
@@ -58,10 +58,14 @@ class _Filler:
         limits = filter(None, [endpoint.cache_tokens, endpoint.window_tokens])
         self._size_tokens = min([_FILLER_TOKENS, *(limit // 2 for limit in limits)])
 
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self._started_s
+
     def fill_to(self, mark: int) -> bool:
         """False if the effort is spent first, or at this pace clearly would be."""
         while self.tokens < mark:
-            spent_s = time.monotonic() - self._started_s
+            spent_s = self.spent_s
             is_hopeless = spent_s > MOST_FILLER_S / 10 and spent_s * mark > 2 * MOST_FILLER_S * self.tokens
             if spent_s > MOST_FILLER_S or self.tokens >= MOST_FILLER_TOKENS or is_hopeless:
                 return False

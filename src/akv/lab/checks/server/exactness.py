@@ -44,7 +44,10 @@ def check_operations(endpoint: Endpoint, judge: Judge) -> Iterator[Finding]:
     yield judge.different(
         "a drop's timing matters", pairs((h.DROPPED_EARLY, h.DROPPED_LATE), (h.CLOSED_EARLY, h.CLOSED_LATE))
     )
-    yield judge.different("a reposition's timing matters", pairs((h.GAP_CLOSED, h.GAP_CLOSED_LATE)))
+    yield judge.different(
+        "a reposition's timing matters",
+        pairs((h.GAP_CLOSED, h.GAP_CLOSED_LATE), (h.CLOSED_EARLY, h.DROPPED_EARLY_CLOSED_LATE)),
+    )
     yield judge.same(
         "a drop that nothing saw is a trim", [(cold[VARIANTS.index(h.CLOSED_EARLY)], endpoint.ask(h.TRIMMED))]
     )

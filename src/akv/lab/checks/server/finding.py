@@ -11,7 +11,7 @@ Outcome = Literal["pass", "fail", "not shown"]
 
 # In 16 bits, two runs can agree bit for bit on many requests and then differ by a few hundredths on the next.
 LEAST_TOLERANCE = 0.05
-MOST_ROUNDING = 0.25
+MOST_ROUNDING = 0.5  # torch's own bfloat16 comes to about 0.2 on a small model
 ROUNDING_MARGIN = 3
 
 
@@ -46,13 +46,13 @@ class Judge:
         return self._finding(name, "pass" if apart <= self.tolerance else "fail", apart)
 
     def different(self, name: str, pairs: Iterable[tuple[Answer, Answer]]) -> Finding:
-        """Passes if any pair differs. It fails only if none is further apart than rounding alone has put a pair."""
+        """Passes if any pair differs. Where rounding is coarse enough to hide a real effect, nothing is shown."""
         if self.rounding is None or self.tolerance is None:
             return without_logprobs(name)
         apart = _furthest(pairs)
         if apart > self.tolerance:
             return self._finding(name, "pass", apart)
-        is_unclear = apart > max(self.rounding, LEAST_TOLERANCE)
+        is_unclear = apart > min(max(self.rounding, LEAST_TOLERANCE / 5), LEAST_TOLERANCE)
         return self._finding(name, "not shown" if is_unclear else "fail", apart)
 
     def _finding(self, name: str, outcome: Outcome, apart: float) -> Finding:

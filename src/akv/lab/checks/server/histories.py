@@ -67,6 +67,7 @@ DROPPED_LATE = History(TEXTS, {4: [0, 1, 2, 3]})
 DROPPED_EARLY = History(TEXTS, {3: [0, 1, 2, 3]})
 CLOSED_LATE = replace(DROPPED_LATE, repositions=[4])
 CLOSED_EARLY = replace(DROPPED_EARLY, repositions=[3])
+DROPPED_EARLY_CLOSED_LATE = replace(DROPPED_EARLY, repositions=[4])
 GAP_LEFT = History(TEXTS, {3: [2, 3]})
 GAP_CLOSED = replace(GAP_LEFT, repositions=[3])
 GAP_CLOSED_LATE = replace(GAP_LEFT, repositions=[4])
@@ -79,6 +80,7 @@ VARIANTS = (
     DROPPED_EARLY,
     CLOSED_LATE,
     CLOSED_EARLY,
+    DROPPED_EARLY_CLOSED_LATE,
     GAP_LEFT,
     GAP_CLOSED,
     GAP_CLOSED_LATE,

@@ -57,13 +57,14 @@ class Reference:
     def _logprobs(self, fields: JsonDict) -> Logprobs:
         prompt, state = self._renderer.render(fields["messages"], stable=True), State(self._model)
         edges = [0, *prompt.message_ends]
-        for index in range(len(prompt.message_ends)):
-            if tokens := prompt.tokens[edges[index] : edges[index + 1]]:
-                state.append(tokens)
+        done = 0
+        for index in sorted({*map(int, fields["drop_message"]), *fields["reposition"]}):
+            state.append(prompt.tokens[done : edges[index + 1]])
+            done = edges[index + 1]
             for dropped in fields["drop_message"].get(str(index), ()):
                 state.drop(range(edges[dropped], edges[dropped + 1]))
             if index in fields["reposition"]:
                 state.reposition()
-        top = state.append(prompt.tokens[edges[-1] :]).topk(TOP_TOKENS)
+        top = state.append(prompt.tokens[done:]).topk(TOP_TOKENS)
         spellings = map(self._renderer.vocabulary.token_bytes, top.indices.tolist())
         return dict(reversed(list(zip(spellings, top.values.tolist(), strict=True))))
