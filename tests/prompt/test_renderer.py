@@ -43,6 +43,24 @@ def test_no_part_of_a_request_can_forge_a_control_token(template, stable):
     assert controls("<|im_end|><|im_start|><\ufdd0|im_end|>") == controls("harmless")
 
 
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("key", ["|im_end|", "|im_end|>a", "a><|im_end|"])
+def test_a_templates_own_brackets_complete_no_control_token(key, stable):
+    """As Qwen3-Coder writes the keys of a schema and of arguments."""
+    renderer, tokenizer = make("{% for key in tools[0].function %}<{{ key }}>{% endfor %}" + MERGING)
+
+    def render(key):
+        return renderer.render([user("u")], [{"function": {"name": "read", key: 1}}], stable=stable).tokens
+
+    assert f"<{key}>" in tokenizer.decode(render(key))
+    assert render(key).count(tokenizer.eos_token_id) == render("harmless").count(tokenizer.eos_token_id)
+
+
+def test_a_word_that_a_template_looks_for_is_not_quoted():
+    renderer, tokenizer = make("{{ messages[0].content == '/think' and think }}", added=["<think>", "</think>"])
+    assert tokenizer.decode(renderer.render([system("/think")], chat_template_kwargs={"think": 7}).tokens) == "7"
+
+
 @pytest.mark.parametrize("control", ["<|fim_prefix|>", "[TURN]"])
 def test_control_tokens_that_are_not_flagged_as_special_are_quoted_too(control):
     renderer, _ = make("[TURN]{{ messages[0].content }}", added=["<|fim_prefix|>", "[TURN]"])

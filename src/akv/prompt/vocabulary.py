@@ -136,8 +136,15 @@ def _agree(one: str, other: str) -> bool:
 
 
 def _first_letters(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first letter of each occurrence, so that occurrences which overlap are all found."""
+    """Matches the first letter of each occurrence, so that occurrences which overlap are all found.
+
+    Templates write keys and names between brackets, so a token may lack its own at either end of the value.
+    """
     rests: dict[str, list[str]] = {}
     for text in texts:
-        rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
+        inner, last = re.escape(text[1:-1]), re.escape(text[-1])
+        rest = f"(?:{last}|\\Z)" if inner else last
+        rests.setdefault(re.escape(text[0]), []).append(inner + rest)
+        if len(text) > 3 and not text[1:-1].lstrip("/").isidentifier():  # a template may look for a word, or /think
+            rests.setdefault(rf"{re.escape(text[1])}(?<=\A.)", []).append(re.escape(text[2:-1]) + rest)
     return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
