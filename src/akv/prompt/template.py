@@ -79,6 +79,7 @@ class Habits:
     strips_think_blocks: bool  # from a past reply's text
     reasoning_key: str | None  # where it reads the reasoning of a last reply with no calls
     call_reasoning_key: str | None
+    sample_call: str  # as it is written in the place of a reply's text, if it is
 
 
 def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
@@ -94,8 +95,8 @@ def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
     def say(role: str, content: str = "Look.") -> Message:
         return {"role": role, "content": content}
 
-    def call(*arguments: object, call_id: str = short_id) -> Message:
-        functions = [{"name": "look", "arguments": each} for each in arguments]
+    def call(*arguments: object, call_id: str = short_id, name: str = "look") -> Message:
+        functions = [{"name": name, "arguments": each} for each in arguments]
         calls = [{"id": call_id, "type": "function", "function": function} for function in functions]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
@@ -107,6 +108,8 @@ def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
     described = SAMPLE_TOOL | {"function": SAMPLE_TOOL["function"] | {"description": word}}
     writes_calls = word in attempt(user, call({"key": word}))
     late_system = attempt(user, answer, say("system", word), user)
+    before, _, after = attempt(user, answer).partition(other)
+    sample = attempt(user, call({"argument1": "value1"}, name="func_name1"))
     return Habits(
         needs_tool_list=bool(attempt(user)) and not attempt(user, tools=()),
         needs_short_ids=writes_calls and not attempt(user, call({}, call_id="call_of_another_length")),
@@ -123,4 +126,5 @@ def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
         strips_think_blocks=word not in attempt(user, say("assistant", f"<think>{word}</think>Yes."), user),
         reasoning_key=reasoning_key(answer),
         call_reasoning_key=reasoning_key(call({})) if writes_calls else None,
+        sample_call=sample[len(before) :].removesuffix(after) if writes_calls and sample.startswith(before) else "",
     )

@@ -12,8 +12,10 @@ from akv.prompt.template import Habits
 
 _INSTRUCTIONS = (
     "You have access to the following tools:\n<tools>{schemas}</tools>\n\n"
-    "To call tools, reply in this format:\n"
-    '<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1"}}}}]</tool_call>\n\n'
+    "To call tools, reply in this format:\n{format}"
+)
+_OUR_FORMAT = (
+    '<tool_call>[{"name": "func_name1", "arguments": {"argument1": "value1"}}]</tool_call>\n\n'
     # Without this, SmolLM2-1.7B answers a result by making the same call again.
     "The result comes back in a tool message. Once you have it, do not call the tool again: "
     "answer the user in plain words, using the result."
@@ -24,7 +26,8 @@ def with_tool_instructions(messages: list[Message], tools: list[Tool], habits: H
     """The instructions go at the end of the system message, which is made if there is none."""
     if not tools or habits.writes_tools:
         return messages
-    instructions = _INSTRUCTIONS.format(schemas=_json(tools))
+    # A template may write calls but not tools. Replies are then parsed in its format, so that is the one to ask for.
+    instructions = _INSTRUCTIONS.format(schemas=_json(tools), format=habits.sample_call or _OUR_FORMAT)
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": instructions}, *messages]

@@ -68,6 +68,20 @@ def test_a_template_that_ignores_tools_gets_the_format_that_it_is_shown(smollm_r
     assert Replies(smollm_renderer).description == "smollm2 tool calls"
 
 
+@pytest.mark.parametrize("stable", [False, True])
+def test_a_template_that_writes_calls_but_not_tools_asks_for_the_format_that_is_parsed(stable):
+    """As DeepSeek V3.1."""
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
+        "[TOOL_CALLS][{{ c.function | tojson }}]{% endfor %}<|im_end|>{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    it = Model("mistral", template=template)
+    prompt = it.tokenizer.decode(it.renderer.render([{"role": "user", "content": "Go."}], TOOLS, stable=stable).tokens)
+    example = prompt.partition("in this format:\n")[2].partition("<|im_end|>")[0]
+    assert it.parse(example, TOOLS) == ("", "", [("func_name1", {"argument1": "value1"})])
+
+
 def test_the_format_is_chosen_by_what_the_template_writes():
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% for c in m.tool_calls %}"

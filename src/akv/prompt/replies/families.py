@@ -30,7 +30,7 @@ CALL_FORMATS = (
         turn_ends=("<|im_end|>",),
     ),
     CallFormat(
-        names=("smollm2",),  # also what `tool_text` teaches a model whose template ignores tools
+        names=("smollm2",),  # also what `tool_text` teaches a model whose template writes no calls
         before="<tool_call>[",
         spellings=(_JSON_CALL,),
         between=", ",
