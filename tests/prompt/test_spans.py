@@ -4,7 +4,8 @@ import json
 import pytest
 
 from akv.prompt import PromptError
-from tests.prompt.samples import CHANNELS, OPENING, THINKING, TOOLS, assistant, make, result, system, user
+from akv.prompt.template import Template
+from tests.prompt.samples import CHANNELS, MERGING, OPENING, THINKING, TOOLS, assistant, make, result, system, user
 
 
 def chosen(prompt, tokenizer, index, start, stop, touching=False):
@@ -79,3 +80,15 @@ def test_text_that_a_template_rewrites_is_refused_by_name():
     prompt = renderer.render([user("a secret")], stable=True)
     with pytest.raises(PromptError, match=r"rewrites messages\[0\].content"):
         prompt.text_spans(0, 0, 4, touching=False)
+
+
+def test_finding_text_renders_only_its_own_message(monkeypatch):
+    renderer, tokenizer = make(MERGING)
+    history = [user(f"a{n % 10}") for n in range(20)] + [assistant("", *["{}"] * 10)]
+    history += [result(f"b{n}", n) for n in range(10)]
+    prompt = renderer.render(history, stable=True)
+    write, renderings = Template.write, []
+    monkeypatch.setattr(Template, "write", lambda *given, **more: renderings.append(1) or write(*given, **more))
+    for index, message in enumerate(history):
+        assert "".join(chosen(prompt, tokenizer, index, 1, len(message["content"]))) == message["content"][1:]
+    assert len(renderings) < 2 * len(history)

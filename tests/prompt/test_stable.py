@@ -280,3 +280,11 @@ def test_a_message_changed_in_place_or_of_another_mapping_class_is_read_afresh()
         for word in ("one", "two"):
             message["content"] = word
             assert word in tokenizer.decode(renderer.render([given], stable=True).tokens)
+
+
+def test_results_of_calls_that_share_an_id_are_named_in_order():
+    renderer, tokenizer = make(CHANNELS)
+    calls = [{"id": "call_0", "function": {"name": name}} for name in ("one", "two")]
+    results = [{"role": "tool", "tool_call_id": "call_0", "content": "r"}] * 2
+    prompt = renderer.render([user("u"), assistant("", tool_calls=calls), *results], stable=True)
+    assert spans(prompt, tokenizer)[2:4] == [f'<|im_start|>{name}<|text|>"r"<|im_end|>' for name in ("one", "two")]

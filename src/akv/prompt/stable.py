@@ -29,6 +29,7 @@ class _Round:
     starts: "array[int]"  # the characters that each token spells
     stops: "array[int]"
     message_ends: list[int]
+    letter_ends: list[int]  # of what comes before the messages, then of each
 
 
 class Memos:
@@ -47,9 +48,11 @@ class Layout:
         self._firsts = [0, *replies, len(entries)]
         names = [entry.key for entry in entries]
         self._keys: list[Hashable] = [
-            (writer.key, self._after_result(first), *names[first:stop]) for first, stop in pairwise(self._firsts)
+            (writer.key, self._after_result(first), b"".join(names[first:stop]))
+            for first, stop in pairwise(self._firsts)
         ]
         self._keys[0] = (setting, self._keys[0])
+        self._round_messages: dict[int, list[Message]] = {}
         self.opening = self._opening(len(entries))
 
         tokens, context = array("I"), ""
@@ -105,25 +108,29 @@ class Layout:
         key = (self._keys[number], place, field, start, stop)
         if (known := self._memos.stretches.get(key)) is not None:
             return known
-        messages = self._messages(number)
-        message = messages[place]
+        messages, part = self._messages(number), self._rounds[number][1]
+        at_start = number == 0 and place < 2  # these two may be written together with the tools
+        left, right = 0 if at_start else part.letter_ends[place], part.letter_ends[place + 1]
 
         def write(value: str) -> str:
-            return "".join(self._write(number, [*messages[:place], message | {field: value}, *messages[place + 1 :]]))
+            message = messages[place] | {field: value}
+            if not at_start:
+                return self._writer.write_at(messages, place, message, self._after_result(self._firsts[number]))
+            return "".join(self._write(0, [*messages[:place], message, *messages[place + 1 : 3]])[: place + 2])
 
-        found = find_stretch(message[field], start, stop, write, self._rounds[number][1].text)
+        found = find_stretch(messages[place][field], start, stop, write, part.text[left:right])
         if found is None:
             name = f"messages[{index}].{field}"
             raise PromptError(f"Cannot find the tokens of that text: the model's chat template rewrites {name}.", name)
-        return self._memos.stretches.put(key, found, 0)
+        return self._memos.stretches.put(key, [(left + first, left + last) for first, last in found], 0)
 
     def _remember(self, number: int, context: str) -> _Round:
         pieces = self._write(number, self._messages(number))
         text = "".join(pieces)
         tokens, offsets = self._vocabulary.encode_after(context, text)
         starts, stops = array("I", [start for start, _ in offsets]), array("I", [stop for _, stop in offsets])
-        ends = [bisect_left(starts, end) for end in accumulate(map(len, pieces))]
-        part = _Round(text, array("I", tokens), starts, stops, ends[1:-1])
+        ends = list(accumulate(map(len, pieces[:-1])))
+        part = _Round(text, array("I", tokens), starts, stops, [bisect_left(starts, end) for end in ends[1:]], ends)
         return self._memos.rounds.put((self._keys[number], context), part, len(text) + 12 * len(tokens))
 
     def _write(self, number: int, messages: Sequence[Message]) -> list[str]:
@@ -135,8 +142,10 @@ class Layout:
         return [preamble, *texts, self._opening(stop)]
 
     def _messages(self, number: int) -> list[Message]:
+        if number in self._round_messages:
+            return self._round_messages[number]
         first, stop = self._firsts[number : number + 2]
-        messages = [entry.message for entry in self._entries[first:stop]]
+        messages = self._round_messages[number] = [entry.message for entry in self._entries[first:stop]]
         if number and (block := self._moved_block(first)):
             content = messages[0]["content"]
             messages[0] = messages[0] | {

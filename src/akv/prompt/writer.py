@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 from akv.prompt.errors import PromptError
 from akv.prompt.frame import ANSWER, ASKED, QUESTION, Frame, inseparable
@@ -45,21 +47,18 @@ class Writer:
 
     def write(self, messages: Sequence[Message], after_result: bool) -> list[str]:
         """The text of each message, of which only the first may be a reply. That lacks its generation prompt."""
-        calls = messages[0].get("tool_calls", []) if messages else []
-        names = {call["id"]: call["function"]["name"] for call in calls}
-        spelled = [spell_out(self._with_short_ids(message), self.habits) for message in messages]
-        results = [False, *(message["role"] == "tool" for message in spelled), False]
-        texts = []
-        for index, message in enumerate(spelled):
-            if message["role"] == "assistant":
-                texts.append(self._replies.write(message, after_result))
-            elif message["role"] == "tool":
-                in_order = calls[min(index, len(calls)) - 1]["function"]["name"] if calls else "unknown"
-                name = names.get(messages[index].get("tool_call_id")) or message.get("name") or in_order
-                texts.append(self.frame.result(message, name, first=not results[index], last=not results[index + 2]))
-            else:
-                texts.append(self.frame.user(message if self.habits.leaves_late_system else message | {"role": "user"}))
-        return texts
+        return [self.write_at(messages, index, message, after_result) for index, message in enumerate(messages)]
+
+    def write_at(self, messages: Sequence[Message], index: int, message: Message, after_result: bool) -> str:
+        """The text that `message` has in the place of `messages[index]`."""
+        spelled = spell_out(self._with_short_ids(message), self.habits)
+        if spelled["role"] == "assistant":
+            return self._replies.write(spelled, after_result)
+        if spelled["role"] != "tool":
+            return self.frame.user(spelled if self.habits.leaves_late_system else spelled | {"role": "user"})
+        first, last = (not 0 <= n < len(messages) or messages[n]["role"] != "tool" for n in (index - 1, index + 1))
+        name = _tool_name(message, messages[0].get("tool_calls", []), index - 1)
+        return self.frame.result(spelled, name, first=first, last=last)
 
     def _write_preamble(self, system: list[Message]) -> str:
         messages = with_tool_instructions([*system, QUESTION], self._template.tools, self.habits)
@@ -82,6 +81,15 @@ class Writer:
         if "tool_calls" in message:
             return message | {"tool_calls": [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]}
         return message
+
+
+def _tool_name(result: Message, calls: list[dict[str, Any]], place: int) -> str:
+    """The call in the result's own place is tried first, since some servers give parallel calls one id."""
+    in_order = calls[place : place + 1] or calls[-1:]
+    call = next((call for call in chain(in_order, calls) if call["id"] == result.get("tool_call_id")), None)
+    if call:
+        return str(call["function"]["name"])
+    return str(result.get("name") or (in_order[0]["function"]["name"] if calls else "unknown"))
 
 
 def _ending(template: Template, system: list[Message]) -> str:
