@@ -126,6 +126,7 @@ def test_force_makes_a_plain_request_only_of_one_that_does_not_match():
         (text_drop(1, text="red"), HISTORY, "drop_rule.drop_messages[1].text"),
         (text_drop(1, content="blue"), HISTORY, "drop_rule.drop_messages[1].content"),
         (text_drop(1, content=["red", 1]), HISTORY, "drop_rule.drop_messages[1].content[1]"),
+        (text_drop(1, content=["red"] * 1001), HISTORY, "drop_rule.drop_messages[1].content"),
         (text_drop(1, occurrence=1), HISTORY, "drop_rule.drop_messages[1].occurrence"),
         *(
             (text_drop(1, content="red", occurrence=number), HISTORY, "drop_rule.drop_messages[1].occurrence")

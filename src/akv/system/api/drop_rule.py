@@ -12,6 +12,7 @@ from akv.system.api.errors import ApiError
 from akv.system.engine import Operation
 
 _Span = tuple[int, int]
+_MOST_SUBSTRINGS = 1000  # of one message, which is searched and rendered again for each
 _KEYS = {
     "message_drop": ("drop_messages",),
     "thinking_drop": (),
@@ -132,6 +133,8 @@ def _chosen(choice: object, message: Message, field: str) -> list[_Span]:
         return []
     if not isinstance(content, list):
         return [_find(message["content"], content, occurrence, field, "")]
+    if len(content) > _MOST_SUBSTRINGS:
+        raise _invalid(f"{field}.content", f"has {len(content)} substrings, and the most is {_MOST_SUBSTRINGS}")
     if occurrence in (None, []):
         occurrence = [None] * len(content)
     if not isinstance(occurrence, list) or len(occurrence) != len(content):
