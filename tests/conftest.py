@@ -43,7 +43,19 @@ def serve():
 
     @contextlib.contextmanager
     def start(model, *flags, env=None):
-        command = [sys.executable, "-m", "akv", "serve", str(model), "--port", "0", *flags]
+        command = [
+            sys.executable,
+            "-m",
+            "akv",
+            "serve",
+            str(model),
+            "--port",
+            "0",
+            "--device",
+            "cpu",
+            "--quiet",
+            *flags,
+        ]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
             try:
                 line = process.stdout.readline()

@@ -57,7 +57,7 @@ class Puppet:
 
     def __init__(self, worker, tokenizer):
         self.url = None
-        self._worker, self._tokenizer = worker, tokenizer
+        self._worker, self._tokenizer, self.stats = worker, tokenizer, worker.stats
         self.reset()
 
     def reset(self):
@@ -110,8 +110,8 @@ def serve_puppet(folder, *, window, policy=None):
 
 
 @contextlib.contextmanager
-def listening(chat):
-    server = uvicorn.Server(uvicorn.Config(create_app(chat), log_config=None, timeout_graceful_shutdown=1))
+def listening(chat, api_keys=()):
+    server = uvicorn.Server(uvicorn.Config(create_app(chat, api_keys), log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))

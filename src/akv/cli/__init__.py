@@ -14,7 +14,18 @@ __all__ = ["main"]
 
 _COMMANDS = ("serve", "demo", "replay", "check")
 _MODULES_OF_EXTRA = {
-    "system": ("fastapi", "jinja2", "llguidance", "platformdirs", "psutil", "rich", "torch", "transformers", "uvicorn"),
+    "system": (
+        "fastapi",
+        "jinja2",
+        "llguidance",
+        "platformdirs",
+        "prometheus_client",
+        "psutil",
+        "rich",
+        "torch",
+        "transformers",
+        "uvicorn",
+    ),
     "lab": ("jinja2", "rich", "transformers"),
 }
 

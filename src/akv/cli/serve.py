@@ -2,80 +2,48 @@
 
 import argparse
 import contextlib
-import datetime
+import ipaddress
 import logging
 import os
 import socket
 import sys
-from collections.abc import Callable
 
 from akv.agent.language import Policy, PolicyError, load_policy
 from akv.cli.errors import CommandError
+from akv.cli.serve_flags import add_arguments
+
+__all__ = ["EXTRA", "SUMMARY", "add_arguments", "run"]
 
 SUMMARY = "Serve a model over HTTP, with drop and reposition."
 EXTRA = "system"
 
+_logger = logging.getLogger("akv.serve")
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=_integer(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
-    parser.add_argument(
-        "--policy",
-        default="full",
-        help="what to drop from requests that bring no operations: auto, rolling:keep=12, a TOML file... "
-        "(default: %(default)s, which drops nothing)",
-    )
-    parser.add_argument("--served-model-name", metavar="NAME", help="what replies call the model (default: MODEL)")
-    parser.add_argument("--tool-call-parser", metavar="FAMILY", help="how calls are written (default: the template's)")
-    parser.add_argument("--reasoning-parser", metavar="FAMILY", help="how reasoning is written (default: the same)")
-    parser.add_argument(
-        "--date",
-        type=datetime.date.fromisoformat,
-        metavar="YYYY-MM-DD",
-        help="the date that a template prints in a stable rendering (default: the day the server starts)",
-    )
-    parser.add_argument(
-        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto is cuda where it works (default: auto)"
-    )
-    parser.add_argument("--quantize", choices=("int8",), help="store the weights in 8 bits, on the CPU")
-    parser.add_argument(
-        "--dtype",
-        choices=("bfloat16", "float32"),
-        default="bfloat16",
-        help="how weights and cache are stored (default: %(default)s)",
-    )
-    parser.add_argument("--kv-cache-tokens", type=_integer(1), metavar="N", help="how many tokens the cache holds")
-    parser.add_argument(
-        "--kernels",
-        choices=("auto", "native", "torch"),
-        default="auto",
-        help="auto is native where it compiles, otherwise torch (default: %(default)s)",
-    )
-    parser.add_argument("--threads", type=_integer(1), metavar="N", help="how many threads compute")
-    parser.add_argument(
-        "--disable-drop-aware-eviction",
-        action="store_true",
-        help="keep a conversation's dropped entries as long as its active ones, for comparison",
-    )
+_SPILL_BYTES = 10 * 10**9
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("akv.requests").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
     # Torch reads this as it is imported. Its spinning threads collapse when an agent's tools want a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if arguments.spill_size and not arguments.spill_dir:
+        raise CommandError("--spill-size needs --spill-dir")
     try:
         policy = load_policy(arguments.policy)
     except PolicyError as error:
         raise CommandError(f"--policy: {error}") from error
+    keys = _api_keys(arguments.api_key)
     with _listen(arguments.host, arguments.port) as listener:
-        _serve(arguments, policy, listener)
+        if not keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            _logger.warning("Listening on %s with no --api-key: anyone who can reach it can use it.", arguments.host)
+        _serve(arguments, policy, keys, listener)
     return 0
 
 
-def _serve(arguments: argparse.Namespace, policy: Policy, listener: socket.socket) -> None:
+def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], listener: socket.socket) -> None:
     from akv.prompt import PromptError, Renderer
     from akv.prompt.replies import Replies
     from akv.system.api import Chat, run_server
@@ -97,6 +65,9 @@ def _serve(arguments: argparse.Namespace, policy: Policy, listener: socket.socke
                 cache_tokens=arguments.kv_cache_tokens,
                 threads=arguments.threads,
                 stop_tokens=[*renderer.stop_tokens, *replies.stop_tokens],
+                drop_aware_eviction=not arguments.disable_drop_aware_eviction,
+                spill_dir=arguments.spill_dir,
+                spill_bytes=arguments.spill_size or _SPILL_BYTES,
             )
     except (PromptError, ModelError) as error:
         raise CommandError(str(error)) from error
@@ -104,17 +75,30 @@ def _serve(arguments: argparse.Namespace, policy: Policy, listener: socket.socke
     settings = f"{engine.description}; {replies.description}; policy {policy}"
     line = f"Serving {arguments.model} at http://{host}:{listener.getsockname()[1]}/v1 ({settings})"
     with contextlib.closing(Worker(engine)) as worker:
-        chat = Chat(
-            arguments.model,
-            engine.window,
-            renderer,
-            worker,
-            name=arguments.served_model_name,
-            replies=replies,
-            policy=policy,
-            cache_tokens=engine.scheduler.cache.capacity,
-        )
-        run_server(chat, listener, on_ready=lambda: print(line, flush=True))
+        try:
+            chat = Chat(
+                arguments.model,
+                engine.window,
+                renderer,
+                worker,
+                name=arguments.served_model_name,
+                replies=replies,
+                policy=policy,
+                max_queue=arguments.max_queue,
+            )
+        except PolicyError as error:
+            raise CommandError(f"--policy: {error}") from error
+        run_server(chat, listener, lambda: print(line, flush=True), api_keys=keys, drain_s=arguments.drain_seconds)
+        if not worker.alive:
+            raise CommandError("the engine has died, for the reason logged above")
+
+
+def _api_keys(given: list[str] | None) -> list[str]:
+    if given is None:
+        return [key.strip() for key in os.environ.get("AKV_API_KEY", "").split(",") if key.strip()]
+    if not all(key.strip() for key in given):  # most likely a shell variable that was not set
+        raise CommandError("--api-key is empty")
+    return [key.strip() for key in given]
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -127,13 +111,3 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. asyncio sets it only on its own sockets, and without it a token can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _integer(least: int, most: int | None = None) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        value = int(text)
-        if value < least or (most is not None and value > most):
-            raise argparse.ArgumentTypeError(f"must be at least {least}" + (f" and at most {most}" if most else ""))
-        return value
-
-    return integer

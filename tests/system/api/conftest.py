@@ -30,7 +30,10 @@ class ScriptedWorker:
         self.reset()
 
     def reset(self):
-        self.alive, self.script, self.jobs = True, "ok", queue.Queue()
+        self.alive, self.script, self.jobs, self.waiting = True, "ok", queue.Queue(), 0
+
+    def stats(self):
+        return SimpleNamespace(waiting=self.waiting, capacity_tokens=4096)
 
     def submit(self, request, deliver):
         def say(text, finish_reason=None):

@@ -1,8 +1,9 @@
 """`akv serve` itself, with the real engine."""
 
+import contextlib
 import json
+import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,9 +14,20 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from akv.cli import main
 from akv.prompt import Renderer
-from tests.prompt.samples import MOVING, TOOLS, assistant, result, user
-from tests.system.api.wire import MESSAGES, complete, connect, open_request, post, read_until, stream, streamed_text
+from tests.prompt.samples import TOOLS, assistant, result, user
+from tests.system.api.wire import (
+    MESSAGES,
+    ROUTE,
+    complete,
+    connect,
+    open_request,
+    post,
+    read_until,
+    stream,
+    streamed_text,
+)
 
 COMMAND = [sys.executable, "-m", "akv", "serve"]
 
@@ -137,32 +149,116 @@ def test_without_an_output_limit_the_reply_takes_the_positions_that_are_left(tin
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (2048, "length")
 
 
-def test_a_small_cache_and_an_untraceable_template_refuse_only_what_they_must(serve, tiny_folder, tmp_path):
-    folder = shutil.copytree(tiny_folder, tmp_path / "moving")
-    (folder / "chat_template.jinja").write_text(MOVING)
-    with serve(folder, "--kv-cache-tokens", "512") as (url, _), connect(url) as client:
-        complete(client, max_tokens=1)
-        assert "Cannot tell which tokens" in post(client, drop_message={"2": [1]}).json()["error"]["message"]
-        assert "--kv-cache-tokens" in post(client, messages=LONG[:2], max_tokens=1).json()["error"]["message"]
+def first_logprobs(reply):
+    return {each["token"]: each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_it_prints_one_line_and_a_signal_ends_it_cleanly_in_mid_reply(tiny_folder, stop):
-    command = [*COMMAND, tiny_folder.name, "--port", "0"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=tiny_folder.parent, **pipes) as process:
+PROBE = {"max_tokens": 1, "logprobs": True, "top_logprobs": 3}
+
+
+def test_a_reply_that_is_tokenised_differently_costs_only_its_tail_and_the_answer_is_a_cold_ones(tiny):
+    salt = uuid.uuid4().hex
+    first = complete(tiny, cache_salt=salt, max_tokens=30, ignore_eos=True, seed=1)
+    message = first["choices"][0]["message"]
+    assert "\ufffd" in message["content"]  # which is three tokens, where the model wrote one
+    history = [*MESSAGES, message, user("Go on.")]
+    warm, cold = (complete(tiny, messages=history, cache_salt=each, **PROBE) for each in (salt, uuid.uuid4().hex))
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
+    assert warm["cache_miss"]["message"] == len(MESSAGES)
+    assert first_logprobs(warm) == pytest.approx(first_logprobs(cold), abs=1e-4)
+
+
+def test_a_warm_answer_is_a_cold_ones_after_hundreds_of_repositions(tiny):
+    salt, history = uuid.uuid4().hex, [user("Go.")]
+    fields = {"cache_policy": "rolling:keep=2,drop=turns", **PROBE}
+    for turn in range(300):
+        history += [assistant(None, "{}"), result(str(turn))]
+        if turn % 10 == 9:
+            warm = complete(tiny, messages=history, cache_salt=salt, **fields)
+    cold = complete(tiny, messages=history, cache_salt=uuid.uuid4().hex, **fields)
+    assert len(warm["cache_operations"]["reposition"]) == 298
+    assert first_logprobs(warm) == pytest.approx(first_logprobs(cold), abs=1e-4)
+
+
+def test_a_drop_rule_and_its_reposition_are_served(tiny):
+    history = [user("Go."), assistant("Gone.", reasoning_content="Where to?"), user("Again.")]
+    usage = complete(tiny, messages=history, drop_rule={"type": "thinking_drop"}, reposition=[1], max_tokens=1)["usage"]
+    assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["active_tokens"] == len("Where to?")
+    rule = {"type": "keep_text_drop", "full_messages": [*LONG[:2], user("Go.")]}
+    fields = {"messages": [user("Go.")], "drop_rule": rule, "max_tokens": 1000, "stop": list("abcdefghijklmnopqrs")}
+    assert post(tiny, **fields).json()["error"]["code"] == "context_length_exceeded"
+    assert complete(tiny, **fields, reposition=[0])["usage"]["prompt_tokens_details"]["active_tokens"] == 22
+
+
+@contextlib.contextmanager
+def running(command, **settings):
+    """A server whose output is kept. Yields the process and its first line."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings) as process:
         try:
-            url = re.fullmatch(r"Serving tiny at (http://127\.0\.0\.1:\d+)/v1 \(.+\)\n", process.stdout.readline())[1]
-            with connect(url) as client, open_request(client, stream=True, ignore_eos=True) as connection:
-                assert client.get("/v1/models").json()["data"][0]["root"] == str(tiny_folder.resolve())
-                read_until(connection, b"data: ")
-                process.send_signal(stop)
-                read_until(connection, b"[DONE]")
-            output, log = process.communicate(timeout=30)
+            yield process, process.stdout.readline()
         finally:
             process.kill()
-    assert (process.returncode, output) == (0, "")
-    assert "Traceback" not in log
+
+
+def test_the_originals_launcher_takes_every_flag_and_sigterm_lets_a_reply_finish(tiny_folder, tmp_path):
+    (tmp_path / "policy.toml").write_text('policy = "auto"\nreserve = 100\n')
+    command = [sys.executable, "-m", "akv.system.launch_server", "--model-path", tiny_folder, "--port", "0"]
+    command += ["--served-model-name", "named", "--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"]
+    command += ["--tp-size", "1", "--disable-drop-aware-eviction", "--kv-cache-tokens", "1800"]
+    command += ["--policy", tmp_path / "policy.toml", "--spill-dir", tmp_path / "spill", "--spill-size", "1.5 MB"]
+    with running(command, env=os.environ | {"AKV_API_KEY": "one, two"}) as (process, line):
+        assert "hermes tool calls, think reasoning; policy auto:reserve=100" in line
+        with connect(re.search(r"http://[^/]+", line)[0]) as client:
+            assert post(client).status_code == 401
+            client.headers["Authorization"] = "Bearer two"
+            chat = [user("Go."), *[each for said in LONG for each in (assistant("Yes."), said)]]
+            reply = complete(client, messages=chat, max_tokens=1)
+            assert (reply["model"], reply["cache_operations"]["policy"]) == ("named", "auto:reserve=100")
+            assert reply["usage"]["prompt_tokens"] < 1800 < reply["usage"]["prompt_tokens_details"]["history_tokens"]
+            for own in ({"cache_policy": "full"}, {"drop_message": {"99": [0]}}):
+                assert "--kv-cache-tokens" in post(client, messages=[*chat[:6], user("a" * 200)], **own).text
+
+            with client.stream("POST", ROUTE, json={"messages": MESSAGES, "stream": True, "ignore_eos": True}) as reply:
+                process.send_signal(signal.SIGTERM)
+                assert b'"finish_reason":"length"' in reply.read()
+        _, log = process.communicate(timeout=30)
+    assert process.returncode == 0
+    assert len(log.splitlines()) == log.count("INFO akv.requests") == 5
+    assert list((tmp_path / "spill").rglob("*.safetensors"))
+
+
+def test_it_prints_one_line_and_ctrl_c_ends_it_cleanly_in_mid_reply(tiny_folder):
+    with running([*COMMAND, tiny_folder.name, "--port", "0", "--quiet"], cwd=tiny_folder.parent) as (process, line):
+        url = re.fullmatch(r"Serving tiny at (http://127\.0\.0\.1:\d+)/v1 \(.+\)\n", line)[1]
+        with connect(url) as client, open_request(client, stream=True, ignore_eos=True) as connection:
+            assert client.get("/v1/models").json()["data"][0]["root"] == str(tiny_folder.resolve())
+            read_until(connection, b"data: ")
+            process.send_signal(signal.SIGINT)
+            read_until(connection, b"[DONE]")
+        assert (*process.communicate(timeout=30), process.returncode) == ("", "", 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--policy", "atuo"], "auto"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--spill-size", "1GB"], "needs --spill-dir"),
+    ],
+)
+def test_a_bad_flag_is_one_line_before_the_model_is_looked_at(capsys, flags, complaint):
+    assert main(["serve", "no/model", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert complaint in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)],
+)
+def test_listening_beyond_loopback_with_no_key_warns(caplog, tmp_path, flags, warns):
+    assert main(["serve", str(tmp_path / "none"), "--port", "0", *flags]) == 1
+    assert ("no --api-key" in caplog.text) == warns
 
 
 def test_a_taken_port_is_one_line_before_the_model_is_looked_at(tmp_path):

@@ -16,7 +16,7 @@ _STOP_TIMEOUT_S = 10
 def serving(model: str) -> Iterator[tuple[str, str]]:
     """Yields the server's URL and its start-up line. Its progress and errors go to our stderr."""
     # -P: a folder of the user's named `akv` or `torch` must not be imported because it is the working directory.
-    command = [sys.executable, "-P", "-m", "akv", "serve", "--port", "0", "--", model]
+    command = [sys.executable, "-P", "-m", "akv", "serve", "--port", "0", "--quiet", "--", model]
     with _exit_on_terminate(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout is not None

@@ -1,26 +1,33 @@
-"""The routes, and each dialect's shape for every error."""
+"""The routes."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from akv.system.api import chat_completions, messages, responses
-from akv.system.api.body import parse_body
+from akv.system.api.access import Keys
+from akv.system.api.body import parse_body, read_body
 from akv.system.api.chat import Chat
 from akv.system.api.errors import ApiError
+from akv.system.api.gate import Gate, report
+from akv.system.api.monitor import Monitor
 from akv.system.api.plan import ChatRequest
+from akv.system.api.reply import Reply
 from akv.system.api.request_fields import RequestFields
-from akv.system.api.transport import json_response, respond
+from akv.system.api.transport import Writer, json_response, respond
 
 _Body = TypeVar("_Body", bound=RequestFields)
 
 
-def create_app(chat: Chat) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
+    app, monitor = FastAPI(openapi_url=None), Monitor(chat.stats)
     card = {
         "id": chat.model,
         "object": "model",
@@ -32,72 +39,63 @@ def create_app(chat: Chat) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
-        body, chat_request = await _read(request, chat_completions.Body)
-        reply = await chat.start(chat_request)
-        return await respond(request, reply, chat_completions.Writer(chat.model, body, reply), streamed=body.stream)
+        return await _answer(chat, request, chat_completions.Body, chat_completions.Writer)
 
     @app.post("/v1/responses")
     async def create_response(request: Request) -> Response:
-        body, chat_request = await _read(request, responses.Body)
-        reply = await chat.start(chat_request)
-        return await respond(request, reply, responses.Writer(chat.model, body, reply), streamed=body.stream)
+        return await _answer(chat, request, responses.Body, responses.Writer)
 
     @app.post("/v1/messages")
     async def create_message(request: Request) -> Response:
-        body, chat_request = await _read(request, messages.Body)
-        reply = await chat.start(chat_request)
-        return await respond(request, reply, messages.Writer(chat.model, reply), streamed=body.stream)
+        return await _answer(chat, request, messages.Body, lambda model, _, reply: messages.Writer(model, reply))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        _, chat_request = await _read(request, messages.Body)
-        return json_response(messages.count_body(await asyncio.to_thread(chat.plan, chat_request)))
+        content = await read_body(request)
+        with chat.place_in_queue():
+            _, chat_request = await asyncio.to_thread(_translate, request, content, messages.Body)
+            return json_response(messages.count_body(await asyncio.to_thread(chat.plan, chat_request)))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card | {"kv_cache_tokens": chat.stats().capacity_tokens}]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in (chat.model, PurePath(chat.model).name, PurePath(chat.root).name):
             raise ApiError(f"This server's model is {chat.model}.", "model", code="model_not_found", status=404)
-        return json_response(card)
+        return json_response(card | {"kv_cache_tokens": chat.stats().capacity_tokens})
 
     @app.get("/health")
     async def health() -> Response:
         chat.check_available()
         return json_response({"status": "ok"})
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(monitor.exposition(), media_type=CONTENT_TYPE_LATEST)
+
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _report)
+        app.add_exception_handler(kind, report)
+    app.add_middleware(
+        Gate, Keys(api_keys), monitor, {route.path for route in app.routes if isinstance(route, APIRoute)}
+    )
     return app
 
 
-async def _read(request: Request, dialect: type[_Body]) -> tuple[_Body, ChatRequest]:
-    content, rendering = await request.body(), request.headers.get("AKV-Render", "").lower()
+async def _answer(
+    chat: Chat, request: Request, dialect: type[_Body], make_writer: Callable[[str, _Body, Reply], Writer]
+) -> Response:
+    content = await read_body(request)
+    with chat.place_in_queue():
+        body, chat_request = await asyncio.to_thread(_translate, request, content, dialect)
+        reply = request.state.visit.reply = await chat.start(chat_request, request.state.visit.tenant)
+    return await respond(request, reply, make_writer(chat.model, body, reply), streamed=body.stream)
+
+
+def _translate(request: Request, content: bytes, dialect: type[_Body]) -> tuple[_Body, ChatRequest]:
+    rendering = request.headers.get("AKV-Render", "").lower()
     if rendering not in ("", "plain", "stable"):
         raise ApiError("The header AKV-Render must be stable or plain.", "AKV-Render")
-
-    def translate() -> tuple[_Body, ChatRequest]:
-        body = parse_body(dialect, content)
-        return body, body.to_chat(stable=rendering == "stable")
-
-    return await asyncio.to_thread(translate)
-
-
-async def _report(request: Request, cause: Exception) -> Response:
-    headers = None
-    match cause:
-        case ApiError():
-            error = cause
-        case HTTPException():
-            message, code = f"{cause.detail}: {request.method} {request.url.path}", cause.detail.lower()
-            if request.url.path.startswith("/v1/v1/"):
-                message += ". Anthropic's clients add /v1 themselves, so leave it out of their base URL."
-            error, headers = ApiError(message, code=code.replace(" ", "_"), status=cause.status_code), cause.headers
-        case ClientDisconnect():
-            error = ApiError("The client has left.", code="client_disconnected", status=499)
-        case _:  # Starlette raises it again afterwards, which logs it
-            error = ApiError("The server failed; its log says why.", code="internal_error", status=500)
-    body = messages.error_body(error) if request.url.path.startswith("/v1/messages") else {"error": error.details()}
-    return json_response(body, error.status, headers)
+    body = parse_body(dialect, content)
+    return body, body.to_chat(stable=rendering == "stable")

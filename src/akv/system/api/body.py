@@ -1,11 +1,22 @@
 """Reads a request's JSON into a dialect's model, naming the field at fault."""
 
 import json
+from functools import partial
 from typing import Any, TypeVar
 
+from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from akv.system.api import limits
 from akv.system.api.errors import ApiError
+
+_LISTS = {
+    "messages": limits.MESSAGES,
+    "input": limits.MESSAGES,
+    "tools": limits.TOOLS,
+    "stop": limits.STOP_STRINGS,
+    "stop_sequences": limits.STOP_STRINGS,
+}
 
 
 class Fields(BaseModel):
@@ -29,6 +40,17 @@ def as_text_parts(content: object) -> object:
 _Body = TypeVar("_Body", bound=Fields)
 
 
+async def read_body(request: Request) -> bytes:
+    """Stops at the limit, and before the first byte where the length is declared."""
+    check = partial(limits.check_limit, limit=limits.BODY_BYTES, what="bytes", field=None, status=413)
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        check(len(body))
+    return bytes(body)
+
+
 def parse_body(model: type[_Body], body: bytes) -> _Body:
     # Python's parser rather than pydantic's, which refuses the lone surrogates that truncated tool output holds.
     try:
@@ -37,6 +59,10 @@ def parse_body(model: type[_Body], body: bytes) -> _Body:
         raise ApiError(f"The request body is not valid JSON: {error}.", code="invalid_json") from error
     if not isinstance(given, dict):
         raise ApiError("The request body must be a JSON object.", code="invalid_json")
+    for field, limit in _LISTS.items():
+        if isinstance(given.get(field), list):
+            limits.check_limit(len(given[field]), limit, "items", field)
+    limits.check_nesting(given)
     return validate(model, given)
 
 

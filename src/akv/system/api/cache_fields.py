@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from akv.agent import PolicyError, parse_policy
+from akv.system.api import limits
 from akv.system.api.body import Fields, validate
 from akv.system.api.drop_rule import parse_drop_rule
 from akv.system.api.errors import ApiError, unsupported
@@ -93,6 +94,8 @@ class CacheFields(Fields):
     def _with_rule(self, request: CacheRequest, transcript: Transcript) -> CacheRequest:
         if self.drop_rule.get("type") in ("text_drop", "keep_text_drop") and not transcript.is_chat:
             raise unsupported("drop_rule.type", "rules that name text work on /v1/chat/completions")
+        if isinstance(full_messages := self.drop_rule.get("full_messages"), list):
+            limits.check_limit(len(full_messages), limits.MESSAGES, "items", "drop_rule.full_messages")
         rule = parse_drop_rule(self.drop_rule, transcript.messages)
         if rule.plain:
             return request
@@ -103,6 +106,7 @@ class CacheFields(Fields):
 
 
 def _drops(given: _Drops, field: str, message_count: int) -> dict[int, list[int]]:
+    limits.check_limit(sum(len(dropped or ()) or 1 for dropped in given.values()), limits.OPERATIONS, "ids", field)
     drops: dict[int, list[int]] = {}
     for key, dropped in given.items():
         if not _DECIMAL.fullmatch(key):

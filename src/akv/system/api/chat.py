@@ -30,7 +30,7 @@ class Chat:
         name: str | None = None,
         replies: Replies | None = None,
         policy: Policy | None = None,
-        cache_tokens: int | None = None,
+        max_queue: int = 256,
     ):
         """`name` is what clients call the model, and `policy` runs on requests that bring no operations."""
         self.model = name or model
@@ -41,41 +41,64 @@ class Chat:
         self._worker = worker
         self._replies = replies or Replies(renderer)
         self._policy = policy
-        self._policy_window = min(window, cache_tokens or window)  # active tokens must fit in the cache too
+        self._policy_window = min(window, worker.stats().capacity_tokens)  # active tokens must fit in the cache too
         if policy:  # a reserve that the window cannot hold is the operator's to hear of, not each client's
             schedule(
                 policy, [{"role": "user"}], layout=lambda: ChatMessageTokenLayout((0,), 0), window=self._policy_window
             )
         self._under_way: weakref.WeakSet[Reply] = weakref.WeakSet()
-        self._closed = False
+        self._max_queue = max_queue
+        self._being_read = 0
+        self._draining = self._closed = False
+        self.stats = worker.stats
+
+    @property
+    def engine_alive(self) -> bool:
+        return self._worker.alive
 
     def check_available(self) -> None:
-        if self._closed:
+        if self._draining:
             raise _shutting_down()
         if not self._worker.alive:
             raise ApiError("The engine has stopped; the server's log says why.", code="unavailable", status=503)
+
+    @contextlib.contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """For a request on its way to the engine, whose own waiting requests count too."""
+        self.check_available()
+        if self._being_read + self.stats().waiting >= self._max_queue:
+            message = f"The server's queue is full, with {self._max_queue} requests waiting."
+            raise ApiError(message, code="queue_full", status=429, headers={"Retry-After": "2"})
+        self._being_read += 1
+        try:
+            yield
+        finally:
+            self._being_read -= 1
 
     def plan(self, request: ChatRequest) -> Plan:
         """The tokens and operations of a request, which is not run. It blocks: call it off the event loop."""
         with _blaming(request):
             return make_plan(request, self._renderer, self._policy, self._policy_window)
 
-    async def start(self, request: ChatRequest) -> Reply:
+    async def start(self, request: ChatRequest, tenant: str = "") -> Reply:
         """Raises `ApiError` for anything that is wrong with the request. The caller must cancel the reply."""
-        self.check_available()
-        reply = await asyncio.to_thread(self._submit, request, asyncio.get_running_loop())
+        reply = await asyncio.to_thread(self._submit, request, tenant, asyncio.get_running_loop())
         self._under_way.add(reply)
         if self._closed:
             reply.abort(_shutting_down())
         return reply
 
+    def drain(self) -> None:
+        """Refuses new requests."""
+        self._draining = True
+
     def close(self) -> None:
         """Ends the replies under way with an error that clients retry, and refuses new ones."""
-        self._closed = True
+        self._draining = self._closed = True
         for reply in self._under_way:
             reply.abort(_shutting_down())
 
-    def _submit(self, request: ChatRequest, loop: asyncio.AbstractEventLoop) -> Reply:
+    def _submit(self, request: ChatRequest, tenant: str, loop: asyncio.AbstractEventLoop) -> Reply:
         plan = self.plan(request)
         opening = plan.prompt.opening
         stop_tokens = {*self._renderer.stop_tokens, *self._replies.stop_tokens}
@@ -84,11 +107,11 @@ class Chat:
         callable_tools = () if request.constraint.tool_choice == "none" else request.tools
         parser = self._replies.parser(opening, callable_tools, request.stop)
         sampling = replace(request.sampling, cut_to_fit=True) if plan.policy else request.sampling
-        tokens = Request(plan.prompt.tokens, plan.operations, sampling, request.cache.salt, guide=guide)
+        tokens = Request(plan.prompt.tokens, plan.operations, sampling, tenant + request.cache.salt, guide=guide)
         try:
             return Reply(self._worker, tokens, plan, parser, self._renderer.vocabulary, loop)
         except TooLongError as error:
-            raise overflow_error(error, plan, request.transcript.name) from error
+            raise overflow_error(error, plan) from error
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from akv.system.api.plan import Plan
 from akv.system.engine import TooLongError
 
 
-def overflow_error(error: TooLongError, plan: Plan, field: str) -> ApiError:
+def overflow_error(error: TooLongError, plan: Plan) -> ApiError:
     """Agent frameworks recognise overflow by the code and by the wording of the first two sentences."""
     needed = error.prompt_tokens + error.output_tokens
     parts = (
@@ -18,7 +18,7 @@ def overflow_error(error: TooLongError, plan: Plan, field: str) -> ApiError:
     )
     if error.output_tokens > 1 and error.prompt_tokens < error.limit_tokens:
         message += f" Or lower max_tokens to {error.limit_tokens - error.prompt_tokens}."
-    return ApiError(message, field, code="context_length_exceeded")
+    return ApiError(message, plan.transcript.name, code="context_length_exceeded")
 
 
 def _remedy(error: TooLongError, plan: Plan) -> str:

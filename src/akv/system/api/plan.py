@@ -13,7 +13,7 @@ from akv.prompt.replies import Constraint
 from akv.system.api.drop_rule import DropRule
 from akv.system.api.schedule import Schedule
 from akv.system.api.transcript import Transcript
-from akv.system.engine import Operation, Sampling
+from akv.system.engine import Miss, Operation, Sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,7 @@ class Plan:
     policy: Policy | None  # the one that ran
     edits: Edits | None
     applied: dict[str, Any] | None  # the reply's `cache_operations`
+    transcript: Transcript
 
     @property
     def derived(self) -> bool:
@@ -71,6 +72,12 @@ class Plan:
             for start, stop in operation.drop:
                 active[start:stop] = bytes(stop - start)
         return active.count(1)
+
+    def explain(self, miss: Miss) -> dict[str, object]:
+        """The reply's `cache_miss`."""
+        index = self.prompt.message_at(miss.index)
+        message = None if index is None else self.transcript.own_index(index)
+        return {"reason": miss.reason, "message": message, "token": miss.index}
 
 
 def make_plan(request: ChatRequest, renderer: Renderer, default_policy: Policy | None, window: int) -> Plan:
@@ -103,4 +110,4 @@ def make_plan(request: ChatRequest, renderer: Renderer, default_policy: Policy |
     applied = None
     if policy or (whole and not rule):
         applied = {"policy": policy and str(policy)} | request.transcript.to_wire(whole)
-    return Plan(prompt, whole, operations, policy, edits, applied)
+    return Plan(prompt, whole, operations, policy, edits, applied, request.transcript)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -52,7 +53,9 @@ class Reply:
         self.output_tokens = 0
         self.reasoning_tokens = 0
         self.finish: Finish | None = None
-        self._usage: Usage | None = None
+        self.usage: Usage | None = None
+        self.miss: dict[str, object] | None = None  # known once the reply has ended
+        self.first_token_at_s = 0.0
         self._has_calls = False
         self._parser = parser
         self._vocabulary = vocabulary
@@ -72,7 +75,10 @@ class Reply:
         if isinstance(update, BaseException):
             _logger.error("A request failed in the engine: %r", update)
             raise ApiError("The engine failed; the server's log says why.", code="engine_error", status=500)
-        return self._piece(update)
+        piece = self._piece(update)
+        if self.finish and update.usage.miss:  # a plain prompt has yet to find its messages, which may take a while
+            self.miss = await asyncio.to_thread(self.plan.explain, update.usage.miss)
+        return piece
 
     def abort(self, error: ApiError) -> None:
         """Stops the work, and raises `error` to the reader."""
@@ -89,7 +95,7 @@ class Reply:
         Agents compact their history when the input nears the window, so one that does not know what was dropped is
         told of the active context alone.
         """
-        usage, derived = self._usage, self.plan.derived
+        usage, derived = self.usage, self.plan.derived
         if usage is None:
             return self.plan.count_input(), {}
         return usage.active_tokens if derived else usage.history_tokens, {
@@ -101,16 +107,18 @@ class Reply:
             "active_tokens": usage.active_tokens,
         }
 
-    def applied_operations(self) -> dict[str, object]:
-        """The field that every dialect adds to a reply for which operations ran."""
-        return {"cache_operations": self.plan.applied} if self.plan.applied else {}
+    def cache_fields(self) -> dict[str, object]:
+        """What every dialect adds to a reply, where there is something to say."""
+        fields = {"cache_operations": self.plan.applied, "cache_miss": self.miss}
+        return {name: value for name, value in fields.items() if value}
 
     def _deliver(self, update: Update | BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
     def _piece(self, update: Update) -> Piece:
-        self._usage = update.usage
+        self.usage = update.usage
+        self.first_token_at_s = self.first_token_at_s or time.monotonic()
         self.output_tokens += 1
         deltas = [] if update.finish_reason == "stop" else self._parser.add(update.token)
         if ended := update.finish_reason or self._parser.stop_string:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from akv.prompt import template_variables
 from akv.prompt.replies import Constraint
+from akv.system.api import limits
 from akv.system.api.cache_fields import CacheFields
 from akv.system.api.errors import unsupported
 from akv.system.api.plan import ChatRequest
@@ -74,6 +75,12 @@ class RequestFields(CacheFields):
         for name, value in (self.model_extra or {}).items():
             if name in neutral and value not in neutral[name]:
                 raise unsupported(name, _ADVICE.get(name, "leave it out"))
+        limits.check_limit(
+            max(map(len, stop), default=0),
+            limits.STOP_STRING_LETTERS,
+            "letters in one string",
+            self.own_fields.get("stop", "stop"),
+        )
         variables = template_variables(hints, self.chat_template_kwargs)
         stable = stable or self.chat_template_kwargs.get("preserve_thinking_history") is True
         sampling = Sampling(

@@ -38,6 +38,10 @@ class Transcript:
     def own_count(self) -> int:
         return self._origins[-1].stop if self._origins else 0
 
+    def own_index(self, index: int) -> int:
+        """Chat messages may be past the last here: the reply, or those of a drop rule's longer history."""
+        return self._origins[index][0] if index < len(self._origins) else self.own_count + index - len(self._origins)
+
     def to_chat(self, schedule: Schedule) -> Schedule:
         drops: dict[int, list[int]] = {}
         for after, dropped in schedule.drops.items():

@@ -85,7 +85,7 @@ class Writer:
         }
         if reply.reasoning_tokens:
             usage["completion_tokens_details"] = {"reasoning_tokens": reply.reasoning_tokens}
-        return {"usage": usage} | reply.applied_operations()
+        return {"usage": usage} | reply.cache_fields()
 
 
 def _logprob(logprob: Logprob) -> Json:

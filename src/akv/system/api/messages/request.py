@@ -51,7 +51,7 @@ class Body(RequestFields):
     neutral_values: ClassVar[NeutralValues] = dict.fromkeys(
         ("mcp_servers", "container", "compaction", "resumption"), ()
     )
-    own_fields: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format"}
+    own_fields: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format", "stop": "stop_sequences"}
 
     messages: list[Message]
     system: Blocks = Field(default_factory=list)

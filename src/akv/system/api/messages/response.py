@@ -15,7 +15,7 @@ _STOP_REASONS = {
     "calls": "tool_use",
     "length": "max_tokens",
 }
-_ERROR_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _SIGNATURE = "unsigned"  # nothing checks it, but litellm throws away a thinking block that has none
 
 
@@ -73,7 +73,7 @@ class Writer:
             "prompt_tokens_details": details,
         }
         edits = {"context_management": {"applied_edits": reply.plan.edits.report}} if reply.plan.edits else {}
-        return {"usage": usage} | edits | reply.applied_operations()
+        return {"usage": usage} | edits | reply.cache_fields()
 
     def _write(self, delta: Text | Reasoning) -> list[Json]:
         kind, events = "text" if isinstance(delta, Text) else "thinking", []
@@ -115,8 +115,9 @@ def count_body(plan: Plan) -> Json:
 
 
 def error_body(error: ApiError) -> Json:
-    own = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "details": {"error_code": error.code}}
-    return {"type": "error", "error": error.details() | own}
+    details = error.details()
+    own = {"type": _ERROR_TYPES.get(error.status, details["type"]), "details": {"error_code": error.code}}
+    return {"type": "error", "error": details | own}
 
 
 def _text_block(kind: str, text: str, signature: str) -> Json:

@@ -58,7 +58,7 @@ class Writer:
             "total_tokens": input_tokens + reply.output_tokens,
         }
         cut = {"incomplete_details": {"reason": "max_output_tokens"}} if reply.finish == "length" else {}
-        return self._response(self._status()) | {"usage": usage} | cut | reply.applied_operations()
+        return self._response(self._status()) | {"usage": usage} | cut | reply.cache_fields()
 
     def frame(self, event: Json) -> str:
         return named_event(event | {"sequence_number": next(self._numbers)})
