@@ -31,12 +31,16 @@ def measure_rounding(endpoint: Endpoint) -> tuple[Judge, Finding]:
 
 def check_operations(endpoint: Endpoint, judge: Judge) -> Iterator[Finding]:
     cold = [endpoint.ask(history) for history in VARIANTS]
+    nonce = new_nonce()
+    warm = [endpoint.ask(history, nonce) for history in VARIANTS]
 
     def pairs(*compared: tuple[History, History]) -> list[tuple[Answer, Answer]]:
         return [(cold[VARIANTS.index(one)], cold[VARIANTS.index(other)]) for one, other in compared]
 
     h = histories
-    yield judge.different("a drop changes the answer", pairs((h.WHOLE, h.DROPPED_EARLY), (h.WHOLE, h.GAP_LEFT)))
+    # Within one conversation: a server that ignores the fields reads the nonce, which would pass for an effect.
+    whole = warm[VARIANTS.index(h.WHOLE)]
+    yield judge.different("a drop changes the answer", [(whole, answer) for answer in warm])
     yield judge.different(
         "a reposition changes the answer",
         pairs((h.DROPPED_LATE, h.CLOSED_LATE), (h.DROPPED_EARLY, h.CLOSED_EARLY), (h.GAP_LEFT, h.GAP_CLOSED)),
@@ -52,8 +56,6 @@ def check_operations(endpoint: Endpoint, judge: Judge) -> Iterator[Finding]:
         "a drop that nothing saw is a trim", [(cold[VARIANTS.index(h.CLOSED_EARLY)], endpoint.ask(h.TRIMMED))]
     )
 
-    nonce = new_nonce()
-    warm = [endpoint.ask(history, nonce) for history in VARIANTS]
     yield _given_reuse(judge.same("warm equals cold", zip(warm, cold, strict=True)), warm, cold)
     yield from _check_neighbour(endpoint, judge, cold)
 

@@ -1,0 +1,128 @@
+"""Drives the C++ kernels at shapes that fit no vector or tile, for `test_sanitizers.py` to run under a sanitizer.
+
+Usage: awkward_shapes.py DTYPE FLAG... It does without Transformers, whose import is slow under a sanitizer.
+"""
+
+import copy
+import itertools
+import os
+import sys
+import threading
+from types import SimpleNamespace as Module
+
+import numpy as np
+import torch
+
+from akv.system.kernels import AttentionShape, Layout, Library, NativeAttention, NativeDecoder, NativeLinear
+
+EARLIER_SLOTS = 700
+BATCHES = ([1], [1, 1, 1], [2, 3, 5], [17], [1, 67, 4, 1])
+
+
+def linear(library, rows, outputs, inputs):
+    weight, bias, x = (
+        torch.randn(outputs, inputs),
+        torch.randn(outputs) if rows % 2 else None,
+        torch.randn(rows, inputs),
+    )
+    return NativeLinear(library, weight, bias)(x)
+
+
+def attention(library, row_counts, heads, kv_heads, head_dim):
+    rows = sum(row_counts)
+    attend = NativeAttention(library, shape_of(heads, kv_heads, head_dim), EARLIER_SLOTS + rows).bind(
+        layout(row_counts)
+    )
+    queries, keys, values = (torch.randn(rows, count, head_dim) for count in (heads, kv_heads, kv_heads))
+    return torch.stack([attend(layer, queries, keys, values, head_dim**-0.5) for layer in (0, 1)])
+
+
+def decoder(library, row_counts, heads, kv_heads, head_dim, hidden, inner, vocabulary):
+    def projection(outputs, inputs, has_bias=False):
+        weight = torch.randn(outputs, inputs).to(library.dtype)
+        return Module(weight=weight, bias=torch.randn(outputs) if has_bias else None)
+
+    def norm(size):
+        return Module(weight=torch.randn(size), variance_epsilon=1e-5)
+
+    def layer(is_qwen):
+        counts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+        parts = {name: projection(count * head_dim, hidden, is_qwen) for name, count in counts.items()}
+        parts |= {"q_norm": norm(head_dim), "k_norm": norm(head_dim)} if is_qwen else {}
+        gate, up, down = projection(inner, hidden), projection(inner, hidden), projection(hidden, inner)
+        return Module(
+            self_attn=Module(**parts, o_proj=projection(hidden, heads * head_dim, is_qwen)),
+            mlp=Module(gate_proj=gate, up_proj=up, down_proj=down),
+            input_layernorm=norm(hidden),
+            post_attention_layernorm=norm(hidden),
+        )
+
+    body = Module(
+        rotary_emb=Module(attention_scaling=1.0),
+        embed_tokens=projection(vocabulary, hidden),
+        layers=[layer(False), layer(True)],
+        norm=norm(hidden),
+    )
+    rows = sum(row_counts)
+    entries = NativeAttention(library, shape_of(heads, kv_heads, head_dim), EARLIER_SLOTS + rows)
+    step = NativeDecoder(library, Module(model=body, lm_head=projection(vocabulary, hidden)), entries)
+    tokens = np.resize([vocabulary - 1, 0], rows)
+    choices = (np.cumsum(row_counts) - 1, np.arange(0), np.arange(rows))
+    return np.concatenate([step(tokens, np.arange(rows), layout(row_counts), wanted) for wanted in choices])
+
+
+def shape_of(heads, kv_heads, head_dim):
+    return AttentionShape(2, heads, kv_heads, head_dim, 10000.0 ** -np.linspace(0, 1, head_dim // 2))
+
+
+def layout(row_counts):
+    """Segments of up to 40 extents. The first slot is read, and the last is written and read."""
+    random, segments, extents, first = np.random.default_rng(row_counts), [], [], EARLIER_SLOTS
+    for number, rows in enumerate(row_counts):
+        lengths = random.choice([1, 1, 2, 7, 17, 65], size=(40, 0, 3)[number % 3])
+        earlier = [(random.integers(EARLIER_SLOTS - n), n, random.choice([0, -1, -37, -5000])) for n in lengths]
+        earlier += [(0, EARLIER_SLOTS - 3, -2)] if number == 0 else []
+        extents += [*earlier, (first, rows, 0)]
+        segments.append((rows, len(earlier) + 1))
+        first += rows
+    return Layout(np.arange(EARLIER_SLOTS, first), np.array(segments), np.array(extents))
+
+
+def cases():
+    for quantize in None, "int8":
+        sizes = [(1, 1), (3, 5), (17, 63), (33, 65), (64, 128), (70, 193), (5, 1031)]
+        for rows, size in itertools.product((1, 2, 3, 5, 7, 13, 67), sizes):
+            yield linear, quantize, (rows, *size)
+        models = [(1, 1, 2, 3, 1, 1), (3, 1, 6, 17, 33, 35), (4, 2, 34, 65, 70, 131)]
+        for row_counts, model in itertools.product(BATCHES, models):
+            yield decoder, quantize, (row_counts, *model)
+    for row_counts, heads in itertools.product(BATCHES, [(1, 1, 2), (9, 3, 64), (7, 1, 18), (2, 2, 80), (17, 1, 128)]):
+        yield attention, None, (row_counts, *heads)
+
+
+def run_alone(loaded, kernel, quantize, sizes, threads):
+    """On new threads, because a thread's scratch memory only grows, and room to spare would hide an overrun."""
+    library, results = copy.copy(loaded), []
+    library.quantize, library.threads = quantize, loaded.c.akv_start_threads(threads)
+    thread = threading.Thread(target=lambda: results.append(kernel(library, *sizes)))
+    thread.start()
+    thread.join()
+    loaded.c.akv_stop_threads(library.threads)
+    assert np.isfinite(np.asarray(results[0])).all()
+
+
+def main(dtype, *flags):
+    os.environ.pop("LD_PRELOAD", None)  # the compiler is asked for its version
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    loaded = Library(getattr(torch, dtype), threads=1, flags=flags)
+    # The arena cuts buffers from mapped slabs, in which the sanitizer sees no edges.
+    loaded.arena = Module(take=lambda size_bytes: torch.zeros(size_bytes, dtype=torch.uint8))
+    for number, (kernel, quantize, sizes) in enumerate(cases()):
+        print(kernel.__name__, quantize, sizes, flush=True)
+        run_alone(loaded, kernel, quantize, sizes, threads=1 + 2 * (number % 2))
+    print("done")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
