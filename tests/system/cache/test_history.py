@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import pytest
 from hypothesis import given
 
@@ -79,3 +81,11 @@ def test_the_tokens_said_to_have_moved_are_those_whose_position_changed(requests
     execute(expected, history.tokens, history.operations)
     moved = history.moved_since(0)[: history.segment_stops[0]]
     assert moved.tolist() == [index in expected.moved for index in range(len(moved))]
+
+
+@given(conversations())
+def test_a_view_made_from_any_earlier_one_is_the_same(requests):
+    history = History(*requests[-1])
+    for earlier, later in combinations(range(len(history.segment_starts)), 2):
+        direct, stepped = history.view(later), history.view(later, history.view(earlier))
+        assert (direct.indices.tolist(), direct.shifts.tolist()) == (stepped.indices.tolist(), stepped.shifts.tolist())
