@@ -63,6 +63,7 @@ def test_tool_results_are_cleared_as_asked_and_reported(agent, puppet, edit, kep
 def test_clearing_inputs_takes_the_calls_and_leaves_the_text(agent, puppet, which, kept):
     run(agent, puppet, [AFTER_THREE | {"clear_tool_inputs": which}], tools=["read", "list", *["read"] * 4])
     assert (still_seen(puppet, "In"), still_seen(puppet, "Say")) == (kept, [0, 1, 2, 3, 4, 5])
+    assert "Say1.<|im_end|>" in visible(puppet.requests[-1])
 
 
 def test_thinking_is_cleared_by_whole_turns_and_count_tokens_agrees(agent, puppet):

@@ -64,6 +64,20 @@ def test_results_keep_their_error_flag_and_show_what_was_left_out(puppet, http):
     assert "user\nSo?" in puppet.prompts[0]
 
 
+def test_system_blocks_stay_apart_and_a_text_document_in_a_result_is_read(puppet, http):
+    puppet.will_say("ok")
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Its text."}}
+    system = [{"type": "text", "text": text} for text in ("One.", "Two.")]
+    send(http, USER, CALL, {"role": "user", "content": [result([document])]}, system=system)
+    assert "One.\n\nTwo." in puppet.prompts[0]
+    assert "<result>Its text.</result>" in puppet.prompts[0]
+
+
+def test_a_history_that_ends_with_the_assistant_can_be_counted(http):
+    alone, answered = (http.post(f"{ROUTE}/count_tokens", json={"messages": each}) for each in ([USER], [USER, CALL]))
+    assert alone.json()["input_tokens"] < answered.json()["input_tokens"]
+
+
 def test_a_stop_sequence_is_named(puppet, http):
     puppet.will_say("one two three")
     reply = send(http, USER, stop_sequences=["three", " two"])
@@ -94,6 +108,7 @@ def test_count_tokens_is_the_input_of_the_same_request_and_runs_nothing(puppet, 
     ("fields", "param"),
     [
         ({"thread": {"type": "create"}}, "thread"),
+        ({"stop": ["a"]}, "stop"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
         ({"messages": [USER | {"content": [{"type": "image"}]}]}, "messages[0].content[0]"),
         ({"messages": [USER | {"content": [{"type": "text", "text": 1}]}]}, "messages[0].content[0].text"),

@@ -65,6 +65,7 @@ def test_automatic_truncation_is_the_auto_policy(puppet, http):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
+        ({"max_tokens": 5}, "max_tokens"),
         ({"background": True}, "background"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

@@ -53,7 +53,7 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
     async def count_tokens(request: Request) -> Response:
         content = await read_body(request)
         with chat.place_in_queue():
-            _, chat_request = await asyncio.to_thread(_translate, request, content, messages.Body)
+            _, chat_request = await asyncio.to_thread(_translate, request, content, messages.CountBody)
             return json_response(messages.count_body(await asyncio.to_thread(chat.plan, chat_request)))
 
     @app.get("/v1/models")

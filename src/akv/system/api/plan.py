@@ -1,6 +1,6 @@
 """From a chat request to tokens and operations: the one place where rendering, policies and drop rules meet."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -47,7 +47,7 @@ class ChatRequest:
     stop: Sequence[str]
     constraint: Constraint
     own_fields: Mapping[str, str]  # what the dialect calls the fields of a chat request that errors name
-    edit: Callable[[Prompt], Edits] | None = None
+    edit: Callable[[Prompt, Collection[int]], Edits] | None = None  # also given the tokens that end a turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ def make_plan(request: ChatRequest, renderer: Renderer, default_policy: Policy |
     whole, parts = cache.schedule, rule.operations(prompt) if rule else []
     if policy:
         whole |= Schedule.of(schedule(policy, messages, layout=layout, window=window, room_for_replies=True))
-    edits = request.edit(prompt) if request.edit else None
+    edits = request.edit(prompt, renderer.stop_tokens) if request.edit else None
     if edits:
         whole, parts = whole | edits.schedule, [*parts, *edits.operations]
     # The sort keeps the order at one boundary, where a reposition must follow every drop.

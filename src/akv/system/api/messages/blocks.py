@@ -26,6 +26,7 @@ class Block(Fields):
     tool_use_id: str = ""
     tool_name: str = ""
     is_error: bool = False
+    source: Any = None
     content: Annotated[list["Block"], BeforeValidator(as_text_parts)] = Field(default_factory=list)
 
 
@@ -41,7 +42,7 @@ class Message(Fields):
 def transcript_of(system: Sequence[Block], messages: Sequence[Message]) -> Transcript:
     transcript = Transcript("messages")
     _allow(system, "system", "text")
-    if instructions := "".join(_BILLING_LINE.sub("", block.text) for block in system):
+    if instructions := "\n\n".join(filter(None, (_BILLING_LINE.sub("", block.text) for block in system))):
         transcript.add({"role": "system", "content": instructions}, 0)
     for index, message in enumerate(messages):
         for chat_message in _translate(message, f"messages[{index}].content"):
@@ -76,6 +77,8 @@ def _result(block: Block) -> dict[str, Any]:
 def _result_text(part: Block) -> str:
     """An agent resends a result for ever, so refusing what the model cannot read would end the run."""
     match part.type:
+        case "document" if isinstance(part.source, dict) and part.source.get("type") == "text":
+            return str(part.source.get("data", ""))
         case "text":
             return part.text
         case "search_result":

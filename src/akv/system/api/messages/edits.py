@@ -5,7 +5,7 @@ before each assistant message and at the end, so that a longer history has the s
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, zip_longest
 from typing import Annotated, Any, Literal
 
@@ -70,8 +70,10 @@ def parse_edit(given: dict[str, Any], field: str) -> Edit:
     raise unsupported(f"{field}.type", "the edits are clear_tool_uses_20250919 and clear_thinking_20251015")
 
 
-def apply_edits(edits: Sequence[Edit], messages: Sequence[_Message], prompt: Prompt) -> Edits:
-    editor = _Editor(messages, prompt)
+def apply_edits(
+    edits: Sequence[Edit], messages: Sequence[_Message], prompt: Prompt, turn_ends: Collection[int]
+) -> Edits:
+    editor = _Editor(messages, prompt, turn_ends)
     editor.clear_passing_instructions()
     report = []
     for edit in edits:
@@ -87,12 +89,13 @@ def apply_edits(edits: Sequence[Edit], messages: Sequence[_Message], prompt: Pro
 
 
 class _Editor:
-    def __init__(self, messages: Sequence[_Message], prompt: Prompt):
+    def __init__(self, messages: Sequence[_Message], prompt: Prompt, turn_ends: Collection[int]):
         self.of_messages: list[CacheOperation] = []
         self.of_tokens: list[Operation] = []
         self.cleared_tokens = [0] * len(messages)  # after each message
         self._messages = messages
         self._prompt = prompt
+        self._turn_ends = turn_ends
         self._ends = prompt.message_ends
         self._starts = [0, *self._ends]
         self._cleared = bytearray(len(prompt.tokens))
@@ -105,7 +108,7 @@ class _Editor:
                 for instruction in passing:
                     self._drop_message(index - 1, instruction)
                 passing = []
-            elif message.get("clear_at") == "next_user_message":
+            elif index and message.get("clear_at") == "next_user_message":  # message 0 also owns the tools
                 passing.append(index)
 
     def clear_thinking(self, edit: ClearThinking) -> int:
@@ -162,11 +165,13 @@ class _Editor:
             yield index, message, following is None or following["role"] == "assistant"
 
     def _drop_calls(self, after: int, caller: int) -> None:
-        """The calls follow a message's text, which stays."""
+        """The calls lie between a message's text and the end of its turn, which both stay."""
         text = self._messages[caller]["content"].rstrip()
         spans = self._prompt.text_spans(caller, 0, len(text), touching=True) if text else []
         if spans:
-            self._drop_tokens(after, (spans[-1][1], self._ends[caller]))
+            rest = range(spans[-1][1], self._ends[caller])
+            stop = next((index for index in reversed(rest) if self._prompt.tokens[index] in self._turn_ends), rest.stop)
+            self._drop_tokens(after, (rest.start, stop))
         else:
             self._drop_message(after, caller)
 

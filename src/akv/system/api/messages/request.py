@@ -47,9 +47,11 @@ class _ContextManagement(Fields):
     edits: list[dict[str, Any]] = Field(default_factory=list)
 
 
-class Body(RequestFields):
+class CountBody(RequestFields):
+    """What `count_tokens` takes."""
+
     neutral_values: ClassVar[NeutralValues] = dict.fromkeys(
-        ("mcp_servers", "container", "compaction", "resumption"), ()
+        ("mcp_servers", "container", "compaction", "resumption", "stop", "response_format", "logprobs"), ()
     )
     own_fields: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format", "stop": "stop_sequences"}
 
@@ -69,10 +71,6 @@ class Body(RequestFields):
         if self.thread is not None:
             message = "thread is not supported: nothing is stored here, so send the whole history each time."
             raise ApiError(message, "thread", code="thread_unsupported_request")  # on which the SDK does just that
-        if self.messages[-1].role == "assistant":
-            raise unsupported(
-                f"messages[{len(self.messages) - 1}]", "a reply cannot be prefilled, so end with the user"
-            )
         transcript = transcript_of(self.system, self.messages)
         request = self._chat_request(
             transcript,
@@ -113,3 +111,12 @@ class Body(RequestFields):
             return Constraint("required", choice.name, parallel_calls=False, json_schema=schema)
         mode: Literal["auto", "none", "required"] = "required" if choice.type == "any" else choice.type
         return Constraint(mode, None, not choice.disable_parallel_tool_use, schema)
+
+
+class Body(CountBody):
+    def to_chat(self, *, stable: bool) -> ChatRequest:
+        if self.messages[-1].role == "assistant":
+            raise unsupported(
+                f"messages[{len(self.messages) - 1}]", "a reply cannot be prefilled, so end with the user"
+            )
+        return super().to_chat(stable=stable)

@@ -71,7 +71,8 @@ def _add_to_reply(message: dict[str, Any], item: Item, field: str) -> None:
     if item.type == "message":
         message["content"] += _text(item.content, f"{field}.content")
     elif item.type == "reasoning":
-        message["reasoning_content"] += _text(item.content or item.summary, f"{field}.content")
+        summary = "\n\n".join(part.text for part in item.summary)
+        message["reasoning_content"] += _text(item.content, f"{field}.content") or summary
     else:
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": flat_name(item.namespace, item.name), "arguments": arguments}

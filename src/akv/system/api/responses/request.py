@@ -30,7 +30,7 @@ class Body(RequestFields):
     neutral_values: ClassVar[NeutralValues] = {
         "background": (False,),
         "top_logprobs": (0,),
-        **dict.fromkeys(("conversation", "prompt", "context_management"), ()),
+        **dict.fromkeys(("conversation", "prompt", "context_management", "max_tokens", "stop", "response_format"), ()),
     }
     own_fields: ClassVar[Mapping[str, str]] = {"messages": "input", "response_format": "text.format"}
 

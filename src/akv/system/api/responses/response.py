@@ -1,6 +1,7 @@
 """Replies as they are on the wire."""
 
 import itertools
+import json
 import time
 
 from akv.prompt.replies import Call, Reasoning, Text
@@ -21,7 +22,7 @@ class Writer:
             "created_at": int(time.time()),
             "model": model,
             "instructions": body.instructions or None,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+            "tools": _without_infinities([tool.model_dump(exclude_unset=True) for tool in body.tools]),
             "tool_choice": choice.model_dump() if choice.name else choice.type,
             "store": False,
             "error": None,
@@ -145,3 +146,8 @@ class Writer:
         if self._open and self._open["type"] == "reasoning":
             return self._part_event(f"reasoning_text.{stage}", fields)
         return self._part_event(f"output_text.{stage}", fields | {"logprobs": []})
+
+
+def _without_infinities(value: object) -> object:
+    """Python's clients write an unbounded limit in a schema as Infinity, which other clients cannot read back."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
