@@ -157,3 +157,10 @@ def test_without_drop_awareness_one_conversations_dropped_entries_push_another_o
     for turns in range(1, 30):
         serve(cache, *rolling(0, turns))
     assert serve(cache, *rolling(1000, turns=6)).computed_tokens == 61
+
+
+def test_without_drop_awareness_a_running_requests_dropped_entries_outlast_an_idle_conversation():
+    cache = Cache(100, drop_aware=False)
+    serve(cache, *rolling(1000, turns=2))
+    serve(cache, *rolling(0, turns=10))
+    assert serve(cache, *rolling(1000, turns=3)).cached_tokens == 0

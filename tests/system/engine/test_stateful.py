@@ -53,11 +53,22 @@ class Server(RuleBasedStateMachine):
     @precondition(lambda self: self.requests)
     @rule(data=st.data(), respelled=st.integers(0, 3), dropped=st.integers(0, 20), reposition=st.booleans())
     def next_turn(self, data, respelled, dropped, reposition):
-        sequence = data.draw(st.sampled_from(list(self.requests)))
+        self.extend(data.draw(st.sampled_from(list(self.requests))), respelled, dropped, reposition)
+
+    def extend(self, sequence, respelled, dropped, reposition):
         request, reply = self.requests[sequence], [each.token for each in self.updates(sequence)]
         tokens = [*request.tokens, *reply[: len(reply) - respelled], 11, 12]
         operation = Operation(len(tokens), ((max(0, len(tokens) - 6 - dropped), max(0, len(tokens) - 6)),), reposition)
         self.add(request_of([*tokens, 5], [*request.operations, operation], 3, request.salt))
+
+    @rule(data=st.data(), restarts=st.booleans(), respelled=st.integers(0, 3), dropped=st.integers(0, 20))
+    def spill_and_come_back(self, data, restarts, respelled, dropped):
+        self.submit(data, 3, "a", 0)
+        self.step(40)
+        idle = list(self.requests)[-1:]
+        self.restart() if restarts else self.evict(20 + dropped)
+        for sequence in idle:
+            self.extend(sequence, respelled, dropped, True)
 
     @rule(steps=st.sampled_from([1, 3, 40]))
     def step(self, steps):

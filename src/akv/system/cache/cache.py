@@ -14,7 +14,17 @@ from akv.system.cache.plan import Miss, Plan
 from akv.system.cache.pool import PAGE_SLOTS, Pool
 from akv.system.cache.runs import Ints, slots_of, to_extents
 from akv.system.cache.spill import Source, Spill
-from akv.system.cache.tree import ABSENT, EVICTED, Node, Tree, ancestry, is_useful, node_bytes, path_bytes
+from akv.system.cache.tree import (
+    ABSENT,
+    EVICTED,
+    Node,
+    Tree,
+    ancestry,
+    is_useful,
+    node_bytes,
+    path_bytes,
+    resident_on_path,
+)
 
 # The next request may spell this many of a prompt's last tokens differently and still replace its hold: some templates
 # open a reply in one way and show it in the history in another.
@@ -34,7 +44,7 @@ class Cache:
     def __init__(
         self, capacity: int, *, drop_aware: bool = True, spill: Spill | None = None, tree_bytes: int | None = None
     ) -> None:
-        """Without `drop_aware`, a hold covers a history's dropped entries too, as an ordinary prefix cache would."""
+        """Without `drop_aware`, dropped entries are worth as much as the rest, as in a plain prefix cache."""
         self.capacity = capacity
         self.spill = spill
         self.evicted_tokens = 0
@@ -141,10 +151,11 @@ class Cache:
         reply_end = self._tree.insert(lease.end, [reply]).end
         reply_slots = self._share(reply_end, len(lease.slots) + np.arange(len(reply)), lease.reply_slots)
         active = np.append(lease.slots[lease.slots != ABSENT], reply_slots)
+        held = active if self._drop_aware else resident_on_path(reply_end)
         if len(active):
-            held = active if self._drop_aware else np.concatenate([node.slots for node in ancestry(reply_end)])
-            self._hold(lease, reply, active, held[held >= 0])
+            self._hold(lease, reply, active, held)
         self._pool.unpin(active)
+        self._pool.touch(held)
         self._pool.unclaim(lease.claimed)
         lease.end.locks -= 1
         self._tree.prune(lease.end)
@@ -241,7 +252,8 @@ class Cache:
     def _evict(self, count: int) -> None:
         # Unheld entries go first, and holds only whole: once a conversation's dropped entries are gone, recomputing
         # any one of its active entries needs all that it saw, back to the start.
-        victims = self._pool.least_needed(max(count, self._eviction_slots))
+        spared = [resident_on_path(lease.end) for lease in self._leases] if self._holds and not self._drop_aware else []
+        victims = self._pool.least_needed(max(count, self._eviction_slots), spared)
         if not len(victims):
             self._release_oldest_hold()
             return

@@ -7,6 +7,8 @@ A slot is free, or holds one entry. Three counts say how much that entry matters
 - holds: finished requests whose final active set has it. A held entry is evicted only after its holds are released.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from akv.system.cache.runs import Ints
@@ -58,8 +60,11 @@ class Pool:
         self.pins[slots] += 1
 
     def unpin(self, slots: Ints) -> None:
-        """`slots` is in the order of the history. Its end is the first to go, as a prefix is worth more."""
         self.pins[slots] -= 1
+        self.touch(slots)
+
+    def touch(self, slots: Ints) -> None:
+        """`slots` is in the order of the history. Its end is the first to go, as a prefix is worth more."""
         self._clock += len(slots)
         self._last_used[slots] = self._clock - np.arange(len(slots))
 
@@ -74,7 +79,10 @@ class Pool:
         self.claims[slots] -= 1
         self.claimed_slots -= self.unclaimed(slots)
 
-    def least_needed(self, count: int) -> Ints:
+    def least_needed(self, count: int, spared: Iterable[Ints] = ()) -> Ints:
         """Up to `count` entries that nothing pins or holds, the longest unused."""
-        idle = np.flatnonzero(~self.is_free & (self.pins == 0) & (self.holds == 0))
+        is_idle = ~self.is_free & (self.pins == 0) & (self.holds == 0)
+        for slots in spared:
+            is_idle[slots] = False
+        idle = np.flatnonzero(is_idle)
         return idle if len(idle) <= count else idle[np.argpartition(self._last_used[idle], count)[:count]]

@@ -156,6 +156,12 @@ def ancestry(node: Node | None) -> Iterator[Node]:
         node = node.parent
 
 
+def resident_on_path(end: Node) -> Ints:
+    """Slots, in the order of the history."""
+    slots: Ints = np.concatenate([node.slots for node in ancestry(end)][::-1])
+    return slots[slots >= 0]
+
+
 def is_useful(node: Node) -> bool:
     return bool(node.children or node.locks or (node.slots >= 0).any())
 

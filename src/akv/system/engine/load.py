@@ -46,7 +46,7 @@ class _Keeping:
         return weights_digest(model) if self.folder else ""
 
     def cache(self, capacity: int, storage: Storage, weights: str, quantize: str | None = None) -> Cache:
-        spill = self.folder and Spill(self.folder, identity_of(weights, quantize, storage.order), storage)
+        spill = Spill(self.folder, identity_of(weights, quantize, storage.order), storage) if self.folder else None
         return Cache(capacity, drop_aware=self.drop_aware, spill=spill)
 
 
@@ -71,7 +71,7 @@ def load_engine(
     """
     if threads:
         torch.set_num_threads(threads)
-    keeping = _Keeping(drop_aware_eviction, spill_dir and _spill_folder(spill_dir, spill_bytes))
+    keeping = _Keeping(drop_aware_eviction, _spill_folder(spill_dir, spill_bytes) if spill_dir else None)
     tries_gpu = _tries_gpu(device, kernels, quantize)
     with _explained(f"cannot load {model}"):
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
