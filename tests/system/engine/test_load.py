@@ -22,6 +22,10 @@ def test_the_default_is_native_bfloat16(tiny_folder):
     assert (engine.window, engine.stop_tokens) == (2048, {2, 7})
 
 
+def test_int8_weights_go_with_a_float32_cache_too(tiny_folder):
+    assert "float32, int8 weights" in load_engine(str(tiny_folder), dtype="float32", quantize="int8").description
+
+
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", r"no C\+\+ compiler"), ("false", "false failed")])
 def test_without_a_working_compiler_it_says_so_and_runs_on_torch(tiny_folder, monkeypatch, caplog, compiler, cause):
     monkeypatch.setenv("CXX", compiler)

@@ -65,11 +65,11 @@ class Probe:
     """Transformers' own logits for a few tokens, taken before we replace any part of the model."""
 
     @torch.inference_mode()
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, quantized: bool = False) -> None:
         self._tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=PROBE_TOKENS)
         ids = torch.as_tensor(self._tokens, device=model.device)
         self._logits = model(ids[None], use_cache=False).logits[0].float().cpu().numpy()
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
+        self._tolerance = 1e-3 if model.dtype == torch.float32 and not quantized else 0.2
 
     def check(self, forward: Forward) -> None:
         """Runs a prefill, and then the last three tokens one by one and as a batch, so that every kernel runs."""

@@ -94,7 +94,7 @@ def load_engine(
     free_bytes = memory.free_bytes()  # now, since weights that are only mapped would count as free
     loaded = _load_weights(model, _DTYPES[dtype])
     with _explained(f"cannot run {model} exactly"):
-        shape, probe = shape_of(loaded, window), Probe(loaded)
+        shape, probe = shape_of(loaded, window), Probe(loaded, quantized=bool(quantize))
     capacity = _capacity(shape, _DTYPES[dtype], free_bytes - loaded.get_memory_footprint(), window, cache_tokens)
     with _explained(f"cannot run {model} exactly"):
         weights = keeping.digest(loaded)
