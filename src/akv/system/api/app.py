@@ -35,6 +35,7 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
         "owned_by": "akv",
         "root": chat.root,
         "max_model_len": chat.window,
+        "kv_cache_tokens": chat.stats().capacity_tokens,
     }
 
     @app.post("/v1/chat/completions")
@@ -58,13 +59,13 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card | {"kv_cache_tokens": chat.stats().capacity_tokens}]})
+        return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in (chat.model, PurePath(chat.model).name, PurePath(chat.root).name):
             raise ApiError(f"This server's model is {chat.model}.", "model", code="model_not_found", status=404)
-        return json_response(card | {"kv_cache_tokens": chat.stats().capacity_tokens})
+        return json_response(card)
 
     @app.get("/health")
     async def health() -> Response:

@@ -40,6 +40,7 @@ class Chat:
         self._renderer = renderer
         self._worker = worker
         self._replies = replies or Replies(renderer)
+        self._stop_tokens = {*renderer.stop_tokens, *self._replies.stop_tokens}
         self._policy = policy
         self._policy_window = min(window, worker.stats().capacity_tokens)  # active tokens must fit in the cache too
         if policy:  # a reserve that the window cannot hold is the operator's to hear of, not each client's
@@ -101,9 +102,8 @@ class Chat:
     def _submit(self, request: ChatRequest, tenant: str, loop: asyncio.AbstractEventLoop) -> Reply:
         plan = self.plan(request)
         opening = plan.prompt.opening
-        stop_tokens = {*self._renderer.stop_tokens, *self._replies.stop_tokens}
         with _blaming(request):
-            guide = self._replies.guide(opening, request.tools, request.constraint, stop_tokens)
+            guide = self._replies.guide(opening, request.tools, request.constraint, self._stop_tokens)
         callable_tools = () if request.constraint.tool_choice == "none" else request.tools
         parser = self._replies.parser(opening, callable_tools, request.stop)
         sampling = replace(request.sampling, cut_to_fit=True) if plan.policy else request.sampling
