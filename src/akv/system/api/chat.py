@@ -16,7 +16,7 @@ from akv.system.api.errors import ApiError
 from akv.system.api.overflow import overflow_error
 from akv.system.api.plan import ChatRequest, Plan, make_plan
 from akv.system.api.reply import Reply
-from akv.system.engine import Request, TooLongError, Worker
+from akv.system.request import Request, TooLongError, Worker
 
 
 class Chat:

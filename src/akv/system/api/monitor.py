@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from akv.system.api.reply import Reply
-from akv.system.engine import Stats
+from akv.system.request import Stats
 
 _logger = logging.getLogger("akv.requests")
 

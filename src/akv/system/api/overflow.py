@@ -2,7 +2,7 @@
 
 from akv.system.api.errors import ApiError
 from akv.system.api.plan import Plan
-from akv.system.engine import TooLongError
+from akv.system.request import TooLongError
 
 
 def overflow_error(error: TooLongError, plan: Plan) -> ApiError:

@@ -12,7 +12,7 @@ from akv.prompt import Vocabulary
 from akv.prompt.replies import Call, Delta, Reasoning, ReplyParser
 from akv.system.api.errors import ApiError
 from akv.system.api.plan import Plan
-from akv.system.engine import Request, Update, Usage, Worker
+from akv.system.request import Request, Update, Usage, Worker
 
 _logger = logging.getLogger(__name__)
 

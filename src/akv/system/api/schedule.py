@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from akv.agent import CacheOperation
-from akv.system.engine import Operation
+from akv.system.request import Operation
 
 
 @dataclass(frozen=True, slots=True)

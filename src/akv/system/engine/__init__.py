@@ -3,8 +3,8 @@
 from akv.system.cache import Miss, Operation, Usage
 from akv.system.engine.engine import Engine
 from akv.system.engine.load import load_engine
-from akv.system.engine.request import ModelError, Request, Sampling, Stats, TooLongError, Update
 from akv.system.engine.worker import Worker
+from akv.system.request import ModelError, Request, Sampling, Stats, TooLongError, Update
 
 __all__ = [
     "Engine",

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
 from akv.system.kernels import AttentionShape, Layout, rotate
+from akv.system.request import ModelError
 
 PROBE_TOKENS = 16
 

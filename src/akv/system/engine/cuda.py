@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from akv.system.engine.request import ModelError
+from akv.system.request import ModelError
 
 
 def is_present() -> bool:

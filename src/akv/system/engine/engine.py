@@ -1,10 +1,10 @@
 import logging
 from dataclasses import dataclass
 
-from akv.system.engine.request import Request
 from akv.system.engine.runner import Forward, run
 from akv.system.engine.scheduler import Outcome, Scheduler, Work
 from akv.system.engine.sequence import Sequence
+from akv.system.request import Request
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of
 from akv.system.engine.cuda import Gpu
 from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
-from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
 from akv.system.kernels import AttentionShape, Layout, Storage, TorchAttention, TritonAttention
+from akv.system.request import ModelError
 
 CHUNK_TOKENS = 2048  # of prompts in a step: fewer would leave the GPU waiting for Python
 _WORKING_BYTES = 2**30  # for activations, graphs and the libraries' own needs

@@ -1,22 +1,21 @@
 """From a model's name or folder to an engine that has passed its checks."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from akv.system.cache import Cache, Spill, SpillFolder
 from akv.system.engine import cuda, gpu, memory
 from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of, window_of
+from akv.system.engine.checkpoint import load_weights, read_config
 from akv.system.engine.engine import Engine
+from akv.system.engine.failures import explained
 from akv.system.engine.identity import identity_of, weights_digest
 from akv.system.engine.modules import Modules, use_native_linears
-from akv.system.engine.request import ModelError
 from akv.system.engine.runner import Forward
 from akv.system.engine.scheduler import Scheduler
 from akv.system.kernels import (
@@ -28,6 +27,7 @@ from akv.system.kernels import (
     Storage,
     TorchAttention,
 )
+from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -73,15 +73,14 @@ def load_engine(
         torch.set_num_threads(threads)
     keeping = _Keeping(drop_aware_eviction, _spill_folder(spill_dir, spill_bytes) if spill_dir else None)
     tries_gpu = _tries_gpu(device, kernels, quantize)
-    with _explained(f"cannot load {model}"):
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    with _explained(f"cannot run {model} exactly"):
+    config = read_config(model)
+    with explained(f"cannot run {model} exactly"):
         window = window_of(config)
 
     if tries_gpu:
-        loaded = _load_weights(model, _DTYPES[dtype])
+        loaded = load_weights(model, _DTYPES[dtype])
         try:
-            with _explained(f"cannot run {model} on the GPU"):
+            with explained(f"cannot run {model} on the GPU"):
                 return gpu_engine(loaded, cuda.Gpu(), kernels, cache_tokens, stop_tokens, keeping)
         except ModelError as error:
             if device == "cuda":
@@ -92,11 +91,11 @@ def load_engine(
 
     library = _load_kernels("native" if quantize else kernels, _DTYPES[dtype], quantize)
     free_bytes = memory.free_bytes()  # now, since weights that are only mapped would count as free
-    loaded = _load_weights(model, _DTYPES[dtype])
-    with _explained(f"cannot run {model} exactly"):
+    loaded = load_weights(model, _DTYPES[dtype])
+    with explained(f"cannot run {model} exactly"):
         shape, probe = shape_of(loaded, window), Probe(loaded, quantized=bool(quantize))
     capacity = _capacity(shape, _DTYPES[dtype], free_bytes - loaded.get_memory_footprint(), window, cache_tokens)
-    with _explained(f"cannot run {model} exactly"):
+    with explained(f"cannot run {model} exactly"):
         weights = keeping.digest(loaded)
         forward, storage = make_forward(loaded, shape, max(capacity, PROBE_TOKENS), library)
         probe.check(forward)
@@ -180,17 +179,6 @@ def _load_kernels(kernels: str, dtype: torch.dtype, quantize: str | None) -> Lib
         return None
 
 
-def _load_weights(model: str, dtype: torch.dtype) -> Any:
-    with _explained(f"cannot load {model}"):
-        loading: Any = AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-        loaded, report = loading
-        if report["missing_keys"]:  # Transformers has made them up at random
-            raise ModelError(f"its weights lack {min(report['missing_keys'])}")
-    return loaded
-
-
 def _capacity(shape: AttentionShape, dtype: torch.dtype, room_bytes: int, window: int, cache_tokens: int | None) -> int:
     fitting = room_bytes // shape.entry_bytes(dtype)
     if fitting < 2 * PROBE_TOKENS:
@@ -198,12 +186,3 @@ def _capacity(shape: AttentionShape, dtype: torch.dtype, room_bytes: int, window
     if cache_tokens and cache_tokens > fitting:
         raise ModelError(f"a cache of {cache_tokens:,} tokens does not fit in free memory, which holds {fitting:,}")
     return cache_tokens or min(16 * window, fitting // 2)
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """Transformers and the models' own code fail in too many ways to list; the user gets one line of each."""
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(f"{what}: {(str(error).strip() or repr(error)).splitlines()[0]}") from error

@@ -6,7 +6,6 @@ import torch
 from transformers import AttentionInterface
 
 from akv.system.engine.architecture import window_of
-from akv.system.engine.request import ModelError
 from akv.system.engine.sampling import Logits
 from akv.system.kernels import (
     Attend,
@@ -18,6 +17,7 @@ from akv.system.kernels import (
     TorchAttention,
     TritonAttention,
 )
+from akv.system.request import ModelError
 
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "output_attentions", "output_router_logits"}
 

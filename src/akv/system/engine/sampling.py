@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.system.engine.request import Guide, Sampling
+from akv.system.request import Guide, Sampling
 
 Logits = NDArray[np.float32]
 

@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass
 
 from akv.system.cache import Cache, Lease, Rows, Wait
-from akv.system.engine.request import Update
 from akv.system.engine.sampling import Logits
 from akv.system.engine.sequence import Sequence
+from akv.system.request import Update
 
 Outcome = tuple[Sequence, Update | Exception]
 

@@ -1,8 +1,8 @@
 import numpy as np
 
 from akv.system.cache import Cache, History, Usage
-from akv.system.engine.request import Request, TooLongError, Update
 from akv.system.engine.sampling import Logits, Sampler, log_probabilities
+from akv.system.request import Request, TooLongError, Update
 
 
 class Sequence:

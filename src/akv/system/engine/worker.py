@@ -6,12 +6,10 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from akv.system.engine.engine import Engine
-from akv.system.engine.request import Request, Stats, Update
 from akv.system.engine.sequence import Sequence
+from akv.system.request import Deliver, Request, Stats, Update
 
 logger = logging.getLogger(__name__)
-
-Deliver = Callable[[Update | Exception], None]
 
 _STOPPED = "the engine has stopped"
 
@@ -28,10 +26,7 @@ class Worker:
         self._thread.start()
 
     def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
-        """Returns a function that cancels the request. Raises `TooLongError` for one that could never run.
-
-        `deliver` is called on the engine's thread, with each update or with the error that ends the request.
-        """
+        """`deliver` is called on the engine's thread."""
         sequence = self._engine.prepare(request)
 
         def start() -> None:

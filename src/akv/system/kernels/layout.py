@@ -21,6 +21,9 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     frequencies: NDArray[np.float64]  # [head_dim / 2], radians a position; element i pairs with i + head_dim / 2
+    window: int | None = None  # a row at position p sees the keys now at positions above p - window
+    softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
+    sinks: NDArray[np.float32] | None = None  # [layers, heads]: one more score in each softmax, with no value
 
     def turns(self, distances: Ints) -> NDArray[np.float32]:
         """[distances, head_dim]: the cosines and then the sines. Angles are large, so they are formed in float64."""

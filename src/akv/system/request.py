@@ -1,13 +1,28 @@
-"""What goes into the engine and what comes out: tokens and operations, never messages."""
+"""What goes into an engine and what comes out: tokens and operations, never messages. It needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.system.cache import Operation, Usage
+from akv.system.cache import Miss, Operation, Usage
+
+__all__ = [
+    "Deliver",
+    "Guide",
+    "Miss",
+    "ModelError",
+    "Operation",
+    "Request",
+    "Sampling",
+    "Stats",
+    "TooLongError",
+    "Update",
+    "Usage",
+    "Worker",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +79,23 @@ class Stats:
     pauses: int
     spilled_tokens: int
     spill_bytes: int  # on disk now
+
+
+Deliver = Callable[[Update | Exception], None]
+
+
+class Worker(Protocol):
+    """An engine, as the API sees it."""
+
+    alive: bool
+
+    def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
+        """Returns a function that cancels the request. Raises `TooLongError` for one that could never run.
+
+        `deliver` is called on another thread, with each update or with the error that ends the request.
+        """
+
+    def stats(self) -> Stats: ...
 
 
 class TooLongError(ValueError):
