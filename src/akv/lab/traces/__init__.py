@@ -1,7 +1,9 @@
 """Reads recorded agent runs into plain OpenAI chat messages."""
 
 import json
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,24 @@ class Run:
     number: int
     runs_in_file: int
     messages: list[JsonDict]
+    tools: list[JsonDict] = field(default_factory=list)
+    task: str = ""
+    name: str = ""
+    results_are_user_messages: bool = False
+    request_marker: str | None = None
+
+
+def read_runs(paths: Sequence[Path], note: Callable[[str], None] | None = None) -> list[Run]:
+    files = [file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    runs = []
+    for file in filter(lambda file: not file.is_dir(), files):
+        try:
+            runs += [read_run(file, number) for number in range(read_run(file, 0).runs_in_file)]
+        except LabError as error:
+            if file in paths:
+                raise
+            note(str(error)) if note else print(error, file=sys.stderr)
+    return runs
 
 
 def read_run(path: Path, number: int) -> Run:
@@ -27,7 +47,8 @@ def read_run(path: Path, number: int) -> Run:
         held = "one run, number 0" if len(runs) == 1 else f"{len(runs)} runs, numbered 0 to {len(runs) - 1}"
         raise LabError(f"there is no run {number}: {path} holds {held}")
     try:
-        return Run(path.name, format_name, number, len(runs), _conversation(runs[number]))
+        name = f"{path.name}#{number}" if len(runs) > 1 else path.name
+        return Run(path.name, format_name, number, len(runs), _conversation(runs[number]), task=name, name=name)
     except ValueError as error:
         raise LabError(f"{path}, run {number}: {error}") from error
 
