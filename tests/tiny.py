@@ -1,5 +1,7 @@
 """Tiny random models, with a byte-level tokenizer and a ChatML template that knows no tools."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -30,7 +32,7 @@ def tiny_model(model_type="llama", **settings):
     }
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | settings))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | deepcopy(settings)))
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their omission
                 parameter.add_(0.2 * torch.randn_like(parameter))

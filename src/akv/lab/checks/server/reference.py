@@ -17,7 +17,6 @@ from akv.reference import State
 
 _NAME = "answers equal the reference"
 _LEAST_TOLERANCE = 1e-3
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")  # with the layers and rotary layout that `State` needs
 
 
 class Reference:
@@ -30,8 +29,12 @@ class Reference:
             raise LabError(str(error)) from error
         except Exception as error:  # the hub, the file system and each parser raise their own kinds
             raise LabError(f"cannot load {model}: {error}") from error
-        if (family := self._model.config.model_type) not in _FAMILIES:
-            raise LabError(f"the reference runs {', '.join(_FAMILIES)}, and {model} is {family}. Leave out --model")
+        try:
+            state = State(self._model)
+            state.append([0])
+            state.reposition()
+        except NotImplementedError as error:
+            raise LabError(f"{model}: {error}. Leave out --model") from error
 
     def check(self, endpoint: Endpoint) -> Iterator[Finding]:
         if not endpoint.has_logprobs:
