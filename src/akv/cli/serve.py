@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], listener: socket.socket) -> None:
     from akv.prompt import PromptError, Renderer
     from akv.prompt.replies import Replies
-    from akv.system.api import Chat, run_server
+    from akv.system.api import Chat, read_defaults, run_server
     from akv.system.engine import ModelError, Worker, load_engine
 
     try:
@@ -56,6 +56,7 @@ def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], liste
             replies = Replies(
                 renderer, tool_call_parser=arguments.tool_call_parser, reasoning_parser=arguments.reasoning_parser
             )
+            defaults = read_defaults(arguments.model)
             engine = load_engine(
                 arguments.model,
                 device=arguments.device,
@@ -64,7 +65,7 @@ def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], liste
                 kernels=arguments.kernels,
                 cache_tokens=arguments.kv_cache_tokens,
                 threads=arguments.threads,
-                stop_tokens=[*renderer.stop_tokens, *replies.stop_tokens],
+                stop_tokens=[*renderer.stop_tokens, *replies.stop_tokens, *defaults.stop_tokens],
                 drop_aware_eviction=not arguments.disable_drop_aware_eviction,
                 spill_dir=arguments.spill_dir,
                 spill_bytes=arguments.spill_size or _SPILL_BYTES,
@@ -84,6 +85,7 @@ def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], liste
                 name=arguments.served_model_name,
                 replies=replies,
                 policy=policy,
+                defaults=defaults,
                 max_queue=arguments.max_queue,
             )
         except PolicyError as error:

@@ -2,6 +2,7 @@
 
 from akv.system.api.app import create_app
 from akv.system.api.chat import Chat
+from akv.system.api.defaults import ModelDefaults, read_defaults
 from akv.system.api.server import run_server
 
-__all__ = ["Chat", "create_app", "run_server"]
+__all__ = ["Chat", "ModelDefaults", "create_app", "read_defaults", "run_server"]

@@ -54,7 +54,7 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
     async def count_tokens(request: Request) -> Response:
         content = await read_body(request)
         with chat.place_in_queue():
-            _, chat_request = await asyncio.to_thread(_translate, request, content, messages.CountBody)
+            _, chat_request = await asyncio.to_thread(_translate, chat, request, content, messages.CountBody)
             return json_response(messages.count_body(await asyncio.to_thread(chat.plan, chat_request)))
 
     @app.get("/v1/models")
@@ -89,14 +89,14 @@ async def _answer(
 ) -> Response:
     content = await read_body(request)
     with chat.place_in_queue():
-        body, chat_request = await asyncio.to_thread(_translate, request, content, dialect)
+        body, chat_request = await asyncio.to_thread(_translate, chat, request, content, dialect)
         reply = request.state.visit.reply = await chat.start(chat_request, request.state.visit.tenant)
     return await respond(request, reply, make_writer(chat.model, body, reply), streamed=body.stream)
 
 
-def _translate(request: Request, content: bytes, dialect: type[_Body]) -> tuple[_Body, ChatRequest]:
+def _translate(chat: Chat, request: Request, content: bytes, dialect: type[_Body]) -> tuple[_Body, ChatRequest]:
     rendering = request.headers.get("AKV-Render", "").lower()
     if rendering not in ("", "plain", "stable"):
         raise ApiError("The header AKV-Render must be stable or plain.", "AKV-Render")
-    body = parse_body(dialect, content)
+    body = parse_body(dialect, content).with_defaults(chat.defaults.sampling)
     return body, body.to_chat(stable=rendering == "stable")

@@ -12,6 +12,7 @@ from akv.agent.language import Policy, PolicyError, schedule
 from akv.agent.types import ChatMessageTokenLayout
 from akv.prompt import PromptError, Renderer
 from akv.prompt.replies import Replies
+from akv.system.api.defaults import ModelDefaults
 from akv.system.api.errors import ApiError
 from akv.system.api.overflow import overflow_error
 from akv.system.api.plan import ChatRequest, Plan, make_plan
@@ -30,17 +31,19 @@ class Chat:
         name: str | None = None,
         replies: Replies | None = None,
         policy: Policy | None = None,
+        defaults: ModelDefaults | None = None,
         max_queue: int = 256,
     ):
         """`name` is what clients call the model, and `policy` runs on requests that bring no operations."""
         self.model = name or model
         self.root = str(Path(model).resolve()) if Path(model).is_dir() else model
         self.window = window
+        self.defaults = defaults or ModelDefaults()
         self.created_s = int(time.time())
         self._renderer = renderer
         self._worker = worker
         self._replies = replies or Replies(renderer)
-        self._stop_tokens = {*renderer.stop_tokens, *self._replies.stop_tokens}
+        self._stop_tokens = {*renderer.stop_tokens, *self._replies.stop_tokens, *self.defaults.stop_tokens}
         self._policy = policy
         self._policy_window = min(window, worker.stats().capacity_tokens)  # active tokens must fit in the cache too
         if policy:  # a reserve that the window cannot hold is the operator's to hear of, not each client's

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -54,6 +54,10 @@ class RequestFields(CacheFields):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     ignore_eos: bool = False
     stream: bool = False
+
+    def with_defaults(self, sampling: Sampling) -> Self:
+        unset = {"temperature", "top_p", "top_k"} - self.model_fields_set
+        return self.model_copy(update={name: getattr(sampling, name) for name in unset})
 
     def to_chat(self, *, stable: bool) -> ChatRequest:
         """`stable` is whether a header asks for the stable rendering."""

@@ -1,0 +1,69 @@
+"""What a model's `generation_config.json` asks for: how to sample where a request does not say, and where to stop."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+from transformers.utils import cached_file
+
+from akv.system.api.body import Fields, validate
+from akv.system.api.errors import ApiError
+from akv.system.request import ModelError, Sampling
+
+_logger = logging.getLogger(__name__)
+
+_FILE = "generation_config.json"
+# Transformers' options that would change a reply, with the values at which they do not.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("max_new_tokens", "stop_strings"), None),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelDefaults:
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: tuple[int, ...] = ()
+
+
+class _File(Fields):
+    do_sample: bool = True
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    eos_token_id: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
+
+
+def read_defaults(model: str) -> ModelDefaults:
+    """`model` is a Hugging Face name or a folder. Raises `ModelError` for a file that makes no sense."""
+    given = _read(model)
+    if isinstance(stop := given.get("eos_token_id"), int):
+        given["eos_token_id"] = [stop]
+    try:
+        file = validate(_File, given)
+    except ApiError as error:
+        raise ModelError(f"cannot use the {_FILE} of {model}: {str(error).rstrip('.')}") from error
+    if ignored := [name for name, neutral in _NOT_IMPLEMENTED.items() if given.get(name) not in (None, [], neutral)]:
+        _logger.warning("The model's %s asks for %s, which this server does not apply.", _FILE, ", ".join(ignored))
+    sampling = Sampling(file.temperature if file.do_sample else 0.0, file.top_p, max(file.top_k, 0))
+    return ModelDefaults(sampling, tuple(file.eos_token_id))
+
+
+def _read(model: str) -> dict[str, Any]:
+    try:
+        path = None if Path(model).is_file() else cached_file(model, _FILE)
+    except OSError:
+        path = None
+    try:
+        given = json.loads(Path(path).read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the {_FILE} of {model}: {error}") from error
+    if not isinstance(given, dict):
+        raise ModelError(f"cannot use the {_FILE} of {model}: it is not a JSON object")
+    return given
