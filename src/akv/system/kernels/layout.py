@@ -31,8 +31,8 @@ class AttentionShape:
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
 
     def entry_bytes(self, dtype: torch.dtype) -> int:
-        """One token's keys and values, in all layers."""
-        return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+        """One token's keys and values, in all layers, and under a window its position."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize + (4 if self.window else 0)
 
 
 @dataclass(frozen=True, slots=True)

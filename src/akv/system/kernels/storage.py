@@ -5,26 +5,33 @@ import torch
 from numpy.typing import NDArray
 
 from akv.system.kernels.layout import Ints
+from akv.system.kernels.window import Window
 
 
 class Storage:
-    def __init__(self, entries: torch.Tensor, order: str) -> None:
+    def __init__(self, entries: torch.Tensor, order: str, window: Window | None = None) -> None:
         """`entries` is [..., slots, numbers]. Bytes mean the same only to storage with the same `order`."""
-        self.order = order
+        self.order = f"{order}, with positions" if window else order
+        self._window = window
         self._words = entries.flatten(0, -3).view(torch.int32)  # [parts of an entry, slots, words]
-        self.entry_bytes = 4 * self._words.shape[0] * self._words.shape[2]
+        self.entry_bytes = 4 * self._words.shape[0] * self._words.shape[2] + (4 if window else 0)
 
     @torch.inference_mode()
     def read(self, slots: Ints) -> NDArray[np.uint8]:
         """[slots, entry_bytes]"""
         words = self._words.transpose(0, 1)
         taken = words.numpy()[slots] if words.is_cpu else words[self._tensor(slots)].contiguous().cpu().numpy()
-        return np.ascontiguousarray(taken).reshape(len(slots), -1).view(np.uint8)
+        taken = np.ascontiguousarray(taken).reshape(len(slots), -1)
+        if self._window:
+            taken = np.column_stack([taken, self._window.computed_at[slots]])
+        return taken.view(np.uint8)
 
     @torch.inference_mode()
     def write(self, slots: Ints, entries: NDArray[np.uint8]) -> None:
-        words = self._words.transpose(0, 1)
-        given = entries.view(np.int32).reshape(len(slots), *words.shape[1:])
+        words, given = self._words.transpose(0, 1), entries.view(np.int32)
+        if self._window:
+            given, self._window.computed_at[slots] = given[:, :-1], given[:, -1]
+        given = given.reshape(len(slots), *words.shape[1:])
         if words.is_cpu:  # NumPy copies whole runs, and wakes no threads
             words.numpy()[slots] = given
         else:
