@@ -1,26 +1,64 @@
-"""The policies that a replay can compare: the same decisions, carried out in the cache or in the text."""
+"""The policies that the lab compares: the policy language, and its rivals, which edit the text."""
 
 import difflib
+import json
 import os
 import re
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from akv.agent import CachePolicy, JsonDict, PolicyError, language, load_policy
+from akv.agent.language._settings import _count, hint, shown
+from akv.agent.language._strings import split_options, split_string
 from akv.agent.policies.utils.tokenization import ModelTokenCounter
 from akv.lab.errors import LabError
+from akv.lab.traces import Run
+
+_PAPER_SUMMARY_AT_TOKENS, _PAPER_KEEP_TOKENS = 48_000, 20_000
+_LONGEST_SUMMARY_TOKENS = 32_000
+
+
+@dataclass(frozen=True, slots=True)
+class Summarising:
+    tokens: int  # a longer prompt is summarised first
+    keep_tokens: int  # of the latest turns, which stay as they are
+    summary_tokens: int
+
+    @classmethod
+    def at(cls, tokens: int) -> Self:
+        """Below the paper's lower threshold, the other sizes shrink with it."""
+        share = min(tokens / _PAPER_SUMMARY_AT_TOKENS, 1)
+        return cls(tokens, max(1, round(_PAPER_KEEP_TOKENS * share)), max(1, round(1000 * share)))
+
+    def __str__(self) -> str:
+        return f"summarise:tokens={self.tokens},keep_tokens={self.keep_tokens},summary_tokens={self.summary_tokens}"
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     name: str
     decisions: CachePolicy | language.Policy
-    edits_text: bool = False  # take the dropped messages out of the text, and send no operations
+    edits_text: bool = False  # change the messages, and send no operations
+    batch_turns: int = 1  # how many turns must have expired before the text is trimmed
+    summarising: Summarising | None = None
 
     @property
     def drops_tool_results_only(self) -> bool:
         return self.name.startswith(("rolling", "trim")) and "results=user" not in self.name
+
+    @property
+    def is_rival(self) -> bool:
+        """Whether any server with a prefix cache can run it."""
+        return self.edits_text or self.name == "full"
+
+    def for_run(self, run: Run) -> Self:
+        """With `results=user`, if that is how the run's results came."""
+        if not run.results_are_user_messages or isinstance(self.decisions, CachePolicy) or self.summarising:
+            return self
+        decisions = language.with_user_results(self.decisions, run.request_marker)
+        name = _trim_name(decisions, self.batch_turns) if self.edits_text else str(decisions)
+        return replace(self, name=name, decisions=decisions)
 
     def for_model(self, tokenizer: str, window_tokens: int) -> Self:
         if isinstance(self.decisions, CachePolicy):
@@ -33,31 +71,71 @@ class Policy:
 
 
 def read_policy(spec: str) -> Policy:
-    """The policy language, and `trim`: the decisions of `rolling`, carried out in the text."""
+    """The policy language, `trim` (the decisions of `rolling`, carried out in the text) and `summarise`."""
     word = re.split(r"\W", spec.strip())[0]
-    trims = not spec.lower().endswith(".toml") and not os.path.isfile(spec) and _is_near(word, "trim")
-    if trims and word != "trim":
-        raise LabError(f"unknown policy {word!r}: did you mean trim?")
+    is_file = spec.lower().endswith(".toml") or os.path.isfile(spec)
+    rival = None if is_file else next(iter(difflib.get_close_matches(word.lower(), ["trim", "summarise"])), None)
+    if rival and word not in (rival, "summarize"):
+        raise LabError(f"unknown policy {word!r}: did you mean {rival}?")
     try:
-        decisions = load_policy(spec.replace("trim", "rolling", 1) if trims else spec)
+        if rival:
+            return _read_trim(spec) if rival == "trim" else _read_summarise(spec.strip().removeprefix(word).strip())
+        decisions = load_policy(spec)
     except PolicyError as error:
-        raise LabError(str(error).replace("rolling", "trim") if trims else str(error)) from error
-    return Policy(str(decisions).replace("rolling", "trim", 1) if trims else str(decisions), decisions, trims)
+        message = str(error).replace("rolling", "trim") if rival else str(error)
+        if message.startswith("unknown policy"):
+            message += ", and the rivals trim and summarise"
+        raise LabError(
+            message.replace("Its options are keep,", "Its options are keep, batch,") if rival else message
+        ) from error
+    return Policy(str(decisions), decisions)
 
 
-def _is_near(word: str, name: str) -> bool:
-    return bool(difflib.get_close_matches(word.lower(), [name]))
+def _read_trim(spec: str) -> Policy:
+    _, options = split_string(spec.replace("trim", "rolling", 1))
+    batch_turns = _count("batch", options.pop("batch", 1))
+    decisions = load_policy("rolling:" + ",".join(f"{key}={json.dumps(value)}" for key, value in options.items()))
+    return Policy(_trim_name(decisions, batch_turns), decisions, True, batch_turns)
 
 
-def trim_text(messages: Sequence[JsonDict], dropped: Set[int]) -> list[JsonDict]:
-    """The history without the dropped messages. A result whose call stays is blanked, since a call needs one."""
-    kept = []
+def _trim_name(decisions: language.Policy, batch_turns: int) -> str:
+    return str(decisions).replace("rolling", "trim", 1) + (f",batch={batch_turns}" if batch_turns > 1 else "")
+
+
+def _read_summarise(rest: str) -> Policy:
+    known = [field.name for field in fields(Summarising)]
+    # The messages of `budget` fit, as its first option is `tokens` too.
+    try:
+        options = split_options("budget", rest[1:]) if rest.startswith(":") else {}
+    except PolicyError as error:
+        raise PolicyError(str(error).replace("budget", "summarise")) from error
+    for option in options:
+        if option not in known:
+            nearest = hint(option, known)
+            raise PolicyError(f"summarise has no option {shown(option)}{nearest} Its options are {', '.join(known)}")
+    if "tokens" not in options:
+        raise PolicyError("summarise needs the size of prompt at which to do so: write summarise:tokens=N")
+    counts = {option: _count(option, value) for option, value in options.items()}
+    settings = replace(Summarising.at(counts["tokens"]), **counts)
+    if settings.keep_tokens + settings.summary_tokens >= settings.tokens:
+        raise PolicyError(f"keep_tokens and summary_tokens must together be less than tokens, in {settings}")
+    if settings.summary_tokens > _LONGEST_SUMMARY_TOKENS:
+        raise PolicyError(f"summary_tokens is at most {_LONGEST_SUMMARY_TOKENS}, not {settings.summary_tokens}")
+    return Policy(str(settings), load_policy("full"), edits_text=True, summarising=settings)
+
+
+def trimmed_ids(messages: Sequence[JsonDict], dropped: Set[int]) -> Iterator[tuple[int, bool]]:
+    """Each message that stays, and whether it is blanked: a result whose call stays is, since a call needs one."""
     call_stays = False
     for message_id, message in enumerate(messages):
         if message["role"] == "assistant":
             call_stays = message_id not in dropped
         if message_id not in dropped:
-            kept.append(message)
+            yield message_id, False
         elif call_stays and (message["role"] == "tool" or messages[message_id - 1]["role"] == "assistant"):
-            kept.append(message | {"content": ""})
-    return kept
+            yield message_id, True
+
+
+def trim_text(messages: Sequence[JsonDict], dropped: Set[int]) -> list[JsonDict]:
+    """The history without the dropped messages."""
+    return [messages[n] | {"content": ""} if blank else messages[n] for n, blank in trimmed_ids(messages, dropped)]

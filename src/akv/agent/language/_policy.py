@@ -81,6 +81,18 @@ def completed(policy: Policy, load_counter: Callable[[], ChatTokenCounter], wind
     return Policy(settings, load_counter() if counter is None and settings.counts_tokens else counter)
 
 
+def with_user_results(policy: Policy, request_marker: str | None) -> Policy:
+    """The policy with `results=user`, unless it says so already or reads no results."""
+    if policy.name == "full" or policy._settings.results == "user":
+        return policy
+    return replace(policy, _settings=replace(policy._settings, results="user", request_marker=request_marker or ""))
+
+
+def own_layout(policy: Policy, payload: Mapping[str, Any]) -> Callable[[], ChatMessageTokenLayout] | None:
+    """For `schedule`, if the policy names a tokenizer or was given a counter."""
+    return _layout(policy, payload, None)
+
+
 def check_usable_on_client(policy: Policy) -> None:
     check_needs(policy._settings, has_counter=policy._counter is not None)
 

@@ -20,7 +20,11 @@ def split_string(text: str) -> tuple[str, dict[str, object]]:
     first_word = re.split(r"[\s=,;(]", name)[0]
     if first_word != name and OPTIONS[check_name(first_word)]:
         raise PolicyError(f"a colon comes before a policy's options, as in {_example(first_word)}, not {shown(text)}")
-    check_name(name)
+    return check_name(name), split_options(name, rest)
+
+
+def split_options(name: str, rest: str) -> dict[str, object]:
+    """What follows the colon."""
     options: dict[str, object] = {}
     offset = 0
     while offset < len(rest):
@@ -32,7 +36,7 @@ def split_string(text: str) -> tuple[str, dict[str, object]]:
             raise PolicyError(f"the option {shown(option)} is given twice")
         options[option] = _unquoted(option, match[2]) if match[2] else _bare(option, match[3].strip())
         offset = match.end()
-    return name, options
+    return options
 
 
 def write_string(settings: Settings) -> str:
