@@ -1,13 +1,13 @@
 """What goes into an engine and what comes out: tokens and operations, never messages. It needs no torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.system.cache import Miss, Operation, Usage
+from akv.system.cache import Cache, History, Miss, Operation, Usage
 
 __all__ = [
     "Deliver",
@@ -19,9 +19,12 @@ __all__ = [
     "Sampling",
     "Stats",
     "TooLongError",
+    "UnavailableError",
+    "UnsupportedError",
     "Update",
     "Usage",
     "Worker",
+    "output_room",
 ]
 
 
@@ -54,6 +57,7 @@ class Request:
     sampling: Sampling = Sampling()
     salt: str = ""  # requests with different salts share no cache
     guide: Guide | None = None
+    conversation: str = field(default="", compare=False)  # the same on every turn, for a router to go by
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,7 @@ class Stats:
     pauses: int
     spilled_tokens: int
     spill_bytes: int  # on disk now
+    reachable: bool = True  # an engine elsewhere may go away and come back
 
 
 Deliver = Callable[[Update | Exception], None]
@@ -90,7 +95,7 @@ class Worker(Protocol):
     alive: bool
 
     def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
-        """Returns a function that cancels the request. Raises `TooLongError` for one that could never run.
+        """Returns a function that cancels the request. Raises `TooLongError` or `UnsupportedError`.
 
         `deliver` is called on another thread, with each update or with the error that ends the request.
         """
@@ -107,6 +112,29 @@ class TooLongError(ValueError):
         self.limit_tokens = limit_tokens
         self.prompt_tokens = prompt_tokens  # positions (window) or entries (cache) in use where it overflows
         self.output_tokens = output_tokens  # 0 if the history overflows by itself
+
+
+def output_room(history: History, sampling: Sampling, window: int, capacity: int) -> int:
+    """How many tokens the reply may have. Raises `TooLongError`."""
+    wanted = sampling.max_tokens
+    needed = 1 if sampling.cut_to_fit else wanted or 1
+    if (peak_positions := int(history.positions.max()) + 1) > window:
+        raise TooLongError("window", window, peak_positions, 0)
+    if history.next_position + needed > window:
+        raise TooLongError("window", window, history.next_position, needed)
+    if len(history) > capacity and (peak_slots := Cache.slots_needed(history)) > capacity:
+        raise TooLongError("cache", capacity, peak_slots, 0)
+    if history.active_tokens + needed > capacity:
+        raise TooLongError("cache", capacity, history.active_tokens, needed)
+    return min(wanted or window, window - history.next_position, capacity - history.active_tokens)
+
+
+class UnavailableError(Exception):
+    """The engine cannot answer now, and may later. The message is for the client."""
+
+
+class UnsupportedError(ValueError):
+    """A request that this engine cannot answer exactly. The message is for the client."""
 
 
 class ModelError(Exception):

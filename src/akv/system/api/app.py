@@ -70,6 +70,8 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         chat.check_available()
+        if not chat.stats().reachable:
+            raise ApiError("The upstream does not answer.", code="unavailable", status=503)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -90,7 +92,8 @@ async def _answer(
     content = await read_body(request)
     with chat.place_in_queue():
         body, chat_request = await asyncio.to_thread(_translate, chat, request, content, dialect)
-        reply = request.state.visit.reply = await chat.start(chat_request, request.state.visit.tenant)
+        visit = request.state.visit
+        reply = visit.reply = await chat.start(chat_request, visit.tenant, request.headers.get("X-Session-ID", ""))
     return await respond(request, reply, make_writer(chat.model, body, reply), streamed=body.stream)
 
 

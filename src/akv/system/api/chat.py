@@ -12,12 +12,13 @@ from akv.agent.language import Policy, PolicyError, schedule
 from akv.agent.types import ChatMessageTokenLayout
 from akv.prompt import PromptError, Renderer
 from akv.prompt.replies import Replies
+from akv.system.api.conversation import conversation_key
 from akv.system.api.defaults import ModelDefaults
 from akv.system.api.errors import ApiError
 from akv.system.api.overflow import overflow_error
 from akv.system.api.plan import ChatRequest, Plan, make_plan
 from akv.system.api.reply import Reply
-from akv.system.request import Request, TooLongError, Worker
+from akv.system.request import Request, TooLongError, UnsupportedError, Worker
 
 
 class Chat:
@@ -84,9 +85,12 @@ class Chat:
         with _blaming(request):
             return make_plan(request, self._renderer, self._policy, self._policy_window)
 
-    async def start(self, request: ChatRequest, tenant: str = "") -> Reply:
-        """Raises `ApiError` for anything that is wrong with the request. The caller must cancel the reply."""
-        reply = await asyncio.to_thread(self._submit, request, tenant, asyncio.get_running_loop())
+    async def start(self, request: ChatRequest, tenant: str = "", session: str = "") -> Reply:
+        """Raises `ApiError` for anything that is wrong with the request. The caller must cancel the reply.
+
+        `session` is the client's own name for the conversation.
+        """
+        reply = await asyncio.to_thread(self._submit, request, tenant, session, asyncio.get_running_loop())
         self._under_way.add(reply)
         if self._closed:
             reply.abort(_shutting_down())
@@ -102,7 +106,7 @@ class Chat:
         for reply in self._under_way:
             reply.abort(_shutting_down())
 
-    def _submit(self, request: ChatRequest, tenant: str, loop: asyncio.AbstractEventLoop) -> Reply:
+    def _submit(self, request: ChatRequest, tenant: str, session: str, loop: asyncio.AbstractEventLoop) -> Reply:
         plan = self.plan(request)
         opening = plan.prompt.opening
         with _blaming(request):
@@ -110,11 +114,15 @@ class Chat:
         callable_tools = () if request.constraint.tool_choice == "none" else request.tools
         parser = self._replies.parser(opening, callable_tools, request.stop)
         sampling = replace(request.sampling, cut_to_fit=True) if plan.policy else request.sampling
-        tokens = Request(plan.prompt.tokens, plan.operations, sampling, tenant + request.cache.salt, guide=guide)
+        salt = tenant + request.cache.salt
+        conversation = conversation_key(request, salt, session)
+        tokens = Request(plan.prompt.tokens, plan.operations, sampling, salt, guide, conversation)
         try:
             return Reply(self._worker, tokens, plan, parser, self._renderer.vocabulary, loop)
         except TooLongError as error:
             raise overflow_error(error, plan) from error
+        except UnsupportedError as error:
+            raise ApiError(str(error), plan.transcript.name, code="unsupported_parameter") from error
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from akv.prompt import Vocabulary
 from akv.prompt.replies import Call, Delta, Reasoning, ReplyParser
 from akv.system.api.errors import ApiError
 from akv.system.api.plan import Plan
-from akv.system.request import Request, Update, Usage, Worker
+from akv.system.request import Request, UnavailableError, Update, Usage, Worker
 
 _logger = logging.getLogger(__name__)
 
@@ -72,6 +72,8 @@ class Reply:
             return None
         if isinstance(update, ApiError):
             raise update
+        if isinstance(update, UnavailableError):
+            raise ApiError(str(update), code="unavailable", status=503, headers={"Retry-After": "2"})
         if isinstance(update, BaseException):
             _logger.error("A request failed in the engine: %r", update)
             raise ApiError("The engine failed; the server's log says why.", code="engine_error", status=500)
