@@ -1,4 +1,7 @@
-"""The `akv` command. Each subcommand is a module with `SUMMARY`, `EXTRA` (or None), `add_arguments` and `run`."""
+"""The `akv` command. Each subcommand is a module with `SUMMARY`, `EXTRA`, `add_arguments` and `run`.
+
+`EXTRA` is the name of the extra that it needs, or None, or a function from its arguments to either.
+"""
 
 import argparse
 import importlib
@@ -13,20 +16,12 @@ from akv.cli.errors import CommandError
 __all__ = ["main"]
 
 _COMMANDS = ("serve", "demo", "replay", "check")
+_LAB = ("jinja2", "numpy", "rich", "transformers")
+_PROXY = ("fastapi", "httpx", "jinja2", "llguidance", "numpy", "prometheus_client", "transformers", "uvicorn")
 _MODULES_OF_EXTRA = {
-    "system": (
-        "fastapi",
-        "jinja2",
-        "llguidance",
-        "platformdirs",
-        "prometheus_client",
-        "psutil",
-        "rich",
-        "torch",
-        "transformers",
-        "uvicorn",
-    ),
-    "lab": ("jinja2", "rich", "transformers"),
+    "lab": _LAB,
+    "proxy": _PROXY,
+    "system": sorted({*_LAB, *_PROXY, "platformdirs", "psutil", "torch"}),
 }
 
 
@@ -42,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Otherwise Transformers announces the absence of torch to commands that only need a tokenizer.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
-        if command.EXTRA:
-            _require(command.EXTRA)
+        if extra := command.EXTRA(arguments) if callable(command.EXTRA) else command.EXTRA:
+            _require(extra)
         status: int = command.run(arguments)
         sys.stdout.flush()
     except CommandError as error:

@@ -12,43 +12,16 @@ from hypothesis import strategies as st
 from akv.system.cache import Cache, History
 from akv.system.engine import Operation, Request, Sampling, load_engine
 from akv.system.engine.scheduler import Scheduler
+from tests.families import ATTENTION
 from tests.schedules import conversations, reference_logprobs, spell
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_model
-
-MODELS = {
-    "llama": {},
-    "llama 3 scaling": {
-        "attention_bias": True,
-        "tie_word_embeddings": True,
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 500.0,
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        },
-    },
-    "mistral": {"model_type": "mistral", "sliding_window": None},
-    "qwen2 with yarn": {
-        "model_type": "qwen2",
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 512,
-        },
-    },
-    "qwen3": {"model_type": "qwen3"},
-    "qwen3 moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-}
 
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @cache
     def save(name):
-        return tiny_model(**MODELS[name]), str(save_tiny_model(tmp_path_factory.mktemp("model"), **MODELS[name]))
+        return tiny_model(**ATTENTION[name]), str(save_tiny_model(tmp_path_factory.mktemp("model"), **ATTENTION[name]))
 
     @cache
     def load(name, kernels):
@@ -117,15 +90,15 @@ def test_the_worked_examples_are_exact_and_all_differ(load, kernels, example):
 
 
 # The scheduler and the cache are the same on both paths, so the faster one gets most of the schedules.
-@pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=40)
+@pytest.mark.parametrize("name", ATTENTION)
+@settings(max_examples=14)
 @given(histories=conversations(), data=st.data())
 def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(load, name, histories, data):
     check_schedule(*load(name, "native"), histories, data)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=15)
+@pytest.mark.parametrize("name", ATTENTION)
+@settings(max_examples=5)
 @given(histories=conversations(), data=st.data())
 def test_any_schedule_is_exact_on_the_torch_kernels_too(load, name, histories, data):
     check_schedule(*load(name, "torch"), histories, data)

@@ -13,11 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from akv.system.cache import Cache
 from akv.system.engine import ModelError, Operation, Request, Sampling, Worker, cuda, graphs, load_engine
 from akv.system.engine import gpu as gpu_path
-from akv.system.engine.architecture import Probe, shape_of
+from akv.system.engine.architecture import shape_of
 from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
+from akv.system.engine.probe import Probe
 from akv.system.engine.scheduler import Scheduler
 from akv.system.kernels import Layout, TorchAttention, TritonAttention
+from akv.system.kernels.layered import LayeredAttention
 from tests.schedules import reference_logprobs, spell
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_model
 
@@ -96,14 +98,15 @@ def test_a_batch_runs_in_the_smallest_graph_that_holds_it_and_padding_touches_on
     monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 4))
     model, plain_model = (tiny_model(num_hidden_layers=1, **SMALL) for _ in range(2))
     shape, replayed = shape_of(model, 2048), []
-    attention = TritonAttention(shape, 40, torch.float32, interpreter.device, 4)
-    plain = Modules(plain_model, TorchAttention(shape, 40, torch.float32))
+    layered = LayeredAttention(shape, lambda kind: TritonAttention(kind, 40, torch.float32, interpreter.device, 4))
+    plain = Modules(plain_model, LayeredAttention(shape, lambda kind: TorchAttention(kind, 40, torch.float32)))
+    (attention,) = layered.kernels
     attention._entries.fill_(torch.nan)
 
     def capture(step):
         return lambda: replayed.append(len(logits := step())) or logits
 
-    forward, slot = Graphs(Modules(model, attention), attention, capture), 0
+    forward, slot = Graphs(Modules(model, layered), attention, capture), 0
     # (rows, extents of each, graph): too many rows, padded, full, fewer than before, too many extents for one or any
     for rows, count, sizes in [(5, 1, []), (3, 2, [4]), (4, 2, [4]), (2, 1, [4]), (1, 2, [1]), (1, 5, [4]), (2, 9, [])]:
         slots, slot = np.arange(slot, slot + rows), slot + rows
@@ -137,9 +140,10 @@ def test_a_captured_step_exchanges_nothing_with_the_host(interpreter, monkeypatc
     monkeypatch.setattr("triton.JITFunction.run", lambda _, *given, **__: launches.append(given))
     rope |= {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
     model = tiny_model(model_type, rope_parameters=rope, sliding_window=None, num_hidden_layers=1)
-    attention = TritonAttention(shape_of(model, 2048), 40, torch.float32, torch.device("meta"), 4)
+    meta = torch.device("meta")
+    layered = LayeredAttention(shape_of(model, 2048), lambda kind: TritonAttention(kind, 40, torch.float32, meta, 4))
     steps, launches = [], []
-    Graphs(Modules(model.to("meta"), attention), attention, steps.append)
+    Graphs(Modules(model.to(meta), layered), layered.kernels[0], steps.append)
     assert Graphs.supports(model.config) == supported
     with torch.no_grad(), DeviceOnly():
         if supported:

@@ -39,14 +39,10 @@ def test_without_a_working_compiler_it_says_so_and_runs_on_torch(tiny_folder, mo
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"model_type": "mistral", "sliding_window": 64}, "sliding_attention layers"),
-        ({"model_type": "gemma2", "sliding_window": 2048}, "softcap"),
-        ({"model_type": "mixtral", "sliding_window": 64, "layer_types": ["full_attention"] * 2}, "sliding_window"),
-        ({"model_type": "doge"}, "attention_mask"),
-        ({"model_type": "diffllama"}, "exactly once in each layer"),
-        ({"model_type": "cohere"}, "layer 0 do not turn"),  # it pairs neighbouring elements
-        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "layer 1 do not turn"),
-        ({"model_type": "phi3", "partial_rotary_factor": 0.5}, "part of each key"),
+        ({"model_type": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 8}, "chunked_attention layers"),
+        ({"model_type": "doge"}, "mask or keys of its own"),
+        ({"model_type": "hunyuan_v1_dense"}, "layer 0 do not turn"),  # it scales each element after the turn
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "causal"),
     ],
 )
 def test_a_model_that_would_not_be_exact_is_refused_with_the_reason(tmp_path, settings, reason, dtype):

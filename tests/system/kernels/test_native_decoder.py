@@ -2,25 +2,31 @@ import numpy as np
 import pytest
 import torch
 
-from akv.system.engine.architecture import shape_of
-from akv.system.kernels import Layout, NativeAttention, NativeDecoder
+from akv.system.kernels import AttentionShape, Layout, NativeAttention, NativeDecoder
 from tests.tiny import tiny_model
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
-def test_a_step_is_as_close_to_float32_as_transformers_own_in_that_dtype(library, model_type):
+def shape_of(model):
+    frequencies = model.model.rotary_emb.inv_freq.double().numpy()
+    return AttentionShape(2, 4, 2, 16, frequencies, getattr(model.config, "sliding_window", None))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 9})]
+)
+def test_a_step_is_as_close_to_float32_as_transformers_own_in_that_dtype(library, model_type, settings):
     rows, wanted = np.arange(40), np.array([0, 7, 38, 39])
     tokens = np.random.default_rng(0).integers(259, size=len(rows))
-    model = tiny_model(model_type)
-    shape = shape_of(model, 2048)
+    model = tiny_model(model_type, **settings)
+    shape = shape_of(model)
     with torch.no_grad():
         theirs = model.to(library.dtype)(torch.tensor(tokens)[None]).logits[0, wanted].float()
-        exact = tiny_model(model_type)
+        exact = tiny_model(model_type, **settings)
         exact.load_state_dict(model.state_dict())
         expected = exact(torch.tensor(tokens)[None]).logits[0, wanted]
 
     decoder = NativeDecoder(library, model, NativeAttention(library, shape, len(rows)))
-    ours = decoder(tokens, rows, Layout(rows, np.array([(40, 1)]), np.array([(0, 40, 0)])), wanted)
+    ours = decoder(tokens, rows, Layout(rows, np.array([(40, 1)]), np.array([(0, 40, 0)]), rows), wanted)
     assert (torch.from_numpy(ours) - expected).std() <= max(1e-5, (theirs - expected).std())
 
 
@@ -28,7 +34,7 @@ def test_an_int8_step_equals_transformers_on_the_rounded_weights(int8_library):
     rows = np.arange(40)
     tokens = np.random.default_rng(0).integers(259, size=len(rows))
     model, rounded = (tiny_model("qwen2").to(int8_library.dtype) for _ in range(2))
-    shape = shape_of(model, 2048)
+    shape = shape_of(model)
     with torch.no_grad():
         unrounded = rounded.float()(torch.tensor(tokens)[None]).logits[0]
         for linear in [module for module in rounded.modules() if isinstance(module, torch.nn.Linear)]:

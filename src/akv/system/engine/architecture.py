@@ -1,89 +1,79 @@
-"""What a model's attention is, and the proof at load that we compute it as Transformers does.
+"""What a model's attention is. No architecture is trusted by its name: this is read off the model as it runs."""
 
-No architecture is trusted by its name.
-"""
-
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from akv.system.engine.runner import Forward
-from akv.system.kernels import AttentionShape, Layout, rotate
+from akv.system.engine.rotary import find_rotary, frequencies_in
+from akv.system.engine.survey import Call, sliding_window, survey
+from akv.system.kernels import AttentionShape
+from akv.system.kernels.layered import LayerShape, ModelShape
 from akv.system.request import ModelError
 
-PROBE_TOKENS = 16
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
 
 
 def window_of(config: Any) -> int:
     """How many positions the model has. Refuses what the config alone rules out, before weights are downloaded."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" not in rope or getattr(config, "alibi", False):
-        raise ModelError("AKV needs a text model with one rotary position embedding (RoPE) for all its layers")
+    types = set(getattr(config, "layer_types", None) or ["full_attention"])
+    if unknown := types - _ATTENTION_LAYERS - _OTHER_LAYERS:
+        raise ModelError(f"it has {min(unknown)} layers, which AKV does not implement")
+    if not types & _ATTENTION_LAYERS:
+        raise ModelError("it has no attention layers, so there is nothing to drop from")
+    given = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope for rope in [given, *given.values()] if isinstance(rope, dict) and "rope_theta" in rope]
+    # Some hybrids leave positions to their recurrent layers.
+    if getattr(config, "alibi", False) or not (ropes or types & _OTHER_LAYERS):
+        raise ModelError("AKV needs a text model with rotary position embeddings (RoPE), not ALiBi or learned ones")
     window: int = config.max_position_embeddings
-    if rope.get("rope_type") == "longrope":  # beyond this its frequencies change with the length
-        window = rope["original_max_position_embeddings"]
-    elif rope.get("rope_type") == "yarn" and rope.get("factor"):  # users add it to a config and change nothing else
-        window = max(window, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    sliding = getattr(config, "sliding_window", None)
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if sliding else "full_attention"])
-    kinds -= {"full_attention", "sliding_attention"} if sliding and sliding >= window else {"full_attention"}
-    if kinds:
-        raise ModelError(f"it has {min(kinds)} layers, and AKV runs only full attention")
+    for rope in ropes:
+        if rope.get("rope_type") == "longrope":  # beyond this its frequencies change with the length
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "yarn" and rope.get("factor"):  # users add it to a config and change nothing else
+            window = max(window, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return window
 
 
-@torch.inference_mode()
-def shape_of(model: Any, window: int) -> AttentionShape:
+def shape_of(model: Any, window: int) -> ModelShape:
     """Checks in every layer that a key computed at position d is the key at position 0, turned by d."""
-    distance = min(window - 1, 1000)
-    # A lone token attends only to itself, so its position changes nothing in any layer but the turn of its key.
-    at_zero, at_distance = (_keys_of_lone_token(model, position) for position in (0, distance))
-    kv_heads, head_dim = at_zero[0].shape
-    frequencies = model.base_model.rotary_emb.inv_freq.double().cpu().numpy()
-    if 2 * len(frequencies) != head_dim:
-        raise ModelError("only a part of each key is rotary, which AKV does not implement")
-    shape = AttentionShape(len(at_zero), model.config.num_attention_heads, kv_heads, head_dim, frequencies)
+    positions = sorted({0, min(window - 1, 1000), window - 1})
+    by_layer = list(zip(*(survey(model, position) for position in positions), strict=True))
+    frequencies, window_by = frequencies_in(model), cache(partial(sliding_window, window=window))
+    kinds: dict[tuple[object, ...], tuple[AttentionShape, list[Call]]] = {}
+    layers = []
+    for number, calls in enumerate(by_layer):
+        call = calls[0]
+        rotary = find_rotary({at: each.key for at, each in zip(positions, calls, strict=True)}, frequencies)
+        if rotary is None:
+            raise ModelError(f"the keys of attention layer {number} do not turn with position in a way that AKV knows")
+        if not all(torch.allclose(each.value, call.value, rtol=1e-2, atol=1e-4) for each in calls):
+            raise ModelError(f"the values of attention layer {number} change with position")
 
-    turns = torch.from_numpy(shape.turns(np.array([distance])))
-    tolerance = 1e-3 if model.dtype == torch.float32 else 3e-2
-    for layer, (start, moved) in enumerate(zip(at_zero, at_distance, strict=True)):
-        pair_lengths = torch.hypot(*start.chunk(2, dim=-1)).repeat(1, 2)
-        if not ((rotate(start, turns) - moved).abs() <= tolerance * pair_lengths).all():
-            raise ModelError(f"the keys of layer {layer} do not turn with position as AKV would turn them")
-    return shape
+        (kv_heads, key_dim), value_dim = call.key.shape, call.value.shape[-1]
+        head_dim = max(key_dim, value_dim) + max(key_dim, value_dim) % 2
+        order, turning = rotary.arranged(head_dim)
+        shape = AttentionShape(0, call.heads, kv_heads, head_dim, turning, window_by(call.visible), call.softcap)
+        kind = (call.heads, kv_heads, turning.tobytes(), shape.window, call.softcap, call.sinks is None)
+        _, stored = kinds.setdefault(kind, (shape, []))
+        as_it_is = key_dim == value_dim and order == tuple(range(key_dim))
+        layers.append(LayerShape(list(kinds).index(kind), _place(call, stored), None if as_it_is else order))
+    return ModelShape(tuple(_holding(shape, stored) for shape, stored in kinds.values()), tuple(layers))
 
 
-def _keys_of_lone_token(model: Any, position: int) -> list[torch.Tensor]:
-    ids, positions = (torch.tensor([[n]], device=model.device) for n in (model.config.vocab_size // 2, position))
-    cache = model.base_model(input_ids=ids, position_ids=positions, use_cache=True)[1]
-    return [layer.keys[0, :, 0].float().cpu() for layer in cache.layers]
+def _place(call: Call, stored: list[Call]) -> int:
+    """A layer that is handed an earlier one's very tensors, as Gemma 4's last ones are, uses that one's entries."""
+    for index, other in enumerate(stored):
+        if call.sinks is None and call.key.is_set_to(other.key) and call.value.is_set_to(other.value):
+            return index
+    stored.append(call)
+    return len(stored) - 1
 
 
-class Probe:
-    """Transformers' own logits for a few tokens, taken before we replace any part of the model."""
-
-    @torch.inference_mode()
-    def __init__(self, model: Any, *, quantized: bool = False) -> None:
-        self._tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=PROBE_TOKENS)
-        ids = torch.as_tensor(self._tokens, device=model.device)
-        self._logits = model(ids[None], use_cache=False).logits[0].float().cpu().numpy()
-        self._tolerance = 1e-3 if model.dtype == torch.float32 and not quantized else 0.2
-
-    def check(self, forward: Forward) -> None:
-        """Runs a prefill, and then the last three tokens one by one and as a batch, so that every kernel runs."""
-        stops = range(PROBE_TOKENS - 3, PROBE_TOKENS + 1)
-        steps = []
-        for start, stop in pairwise([0, *stops]):
-            indices = np.arange(start, stop)
-            layout = Layout(indices, np.array([(len(indices), 1)]), np.array([(0, stop, 0)]), indices)
-            steps.append(forward(self._tokens[indices], indices, layout, indices - start))
-        last = np.arange(stops[0], PROBE_TOKENS)
-        batch = Layout(last, np.array([(1, 1)] * len(last)), np.array([(0, index + 1, 0) for index in last]), last)
-        logits = np.concatenate([*steps, forward(self._tokens[last], last, batch, last - last[0])])
-        expected = np.concatenate([self._logits, self._logits[last]])
-        # Medians, since in bfloat16 Transformers' own logits can be far off at a position or two, the first above all.
-        errors = (logits - expected).std(axis=1) / expected.std(axis=1)
-        if not all(np.median(part) <= self._tolerance for part in np.split(errors, [stops[0], PROBE_TOKENS])):
-            raise ModelError(f"AKV's logits differ from Transformers' own by up to {errors.max():.1%} of their spread")
+def _holding(shape: AttentionShape, calls: Sequence[Call]) -> AttentionShape:
+    sinks = [call.sinks.detach().float().cpu().numpy() for call in calls if call.sinks is not None]
+    return replace(shape, layers=len(calls), sinks=np.stack(sinks).reshape(len(calls), shape.heads) if sinks else None)

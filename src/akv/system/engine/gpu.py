@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of
+from akv.system.engine.architecture import shape_of
 from akv.system.engine.cuda import Gpu
 from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
+from akv.system.engine.probe import PROBE_TOKENS, Probe
 from akv.system.engine.runner import Forward
-from akv.system.kernels import AttentionShape, Layout, Storage, TorchAttention, TritonAttention
+from akv.system.kernels import AttentionShape, Layout, TorchAttention, TritonAttention
+from akv.system.kernels.layered import Entries, LayeredAttention
 from akv.system.request import ModelError
 
 CHUNK_TOKENS = 2048  # of prompts in a step: fewer would leave the GPU waiting for Python
@@ -22,26 +23,26 @@ _LEAST_CACHE_TOKENS = 4096
 
 def prepare(
     model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int | None
-) -> tuple[Forward, Storage, int, str]:
+) -> tuple[Forward, Entries, int, str]:
     """The checked model, its cache and the size of that, and a description. The model is of no other use afterwards."""
     if (needed := model.get_memory_footprint() + _WORKING_BYTES) > (free := gpu.free_bytes()):
         raise ModelError(f"it needs {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} GiB are free")
     model.to(gpu.device)
-    with sdpa_kernel(SDPBackend.MATH):  # the rotation check needs a lone token's weight on itself to be exactly 1
-        shape, probe = shape_of(model, window), Probe(model)
+    shape, probe = shape_of(model, window), Probe(model)
     capacity = _capacity(shape.entry_bytes(model.dtype), gpu.free_bytes() - _WORKING_BYTES, window, cache_tokens)
     slots = max(capacity, PROBE_TOKENS)
 
     forward: Forward
     if kernels == "torch":
-        plain = TorchAttention(shape, slots, model.dtype, gpu.device)
+        plain = LayeredAttention(shape, lambda kind: TorchAttention(kind, slots, model.dtype, gpu.device), gpu.device)
         forward, storage, running = Modules(model, plain), plain.storage(), "torch kernels"
     else:
-        check_kernel(shape, model.dtype, gpu)
-        attention = TritonAttention(shape, slots, model.dtype, gpu.device, gpu.processors, gpu.shared_bytes)
+        for kind in shape.kinds:
+            check_kernel(kind, model.dtype, gpu)
+        attention = LayeredAttention(shape, lambda kind: _triton(kind, slots, model.dtype, gpu), gpu.device)
         forward, storage, running = Modules(model, attention), attention.storage(), "Triton kernels"
-        if Graphs.supports(model.config):
-            forward, running = Graphs(forward, attention, gpu.capture), "Triton kernels, graphs"
+        if shape.is_plain and Graphs.supports(model.config):
+            forward, running = Graphs(forward, attention.kernels[0], gpu.capture), "Triton kernels, graphs"
     probe.check(forward)
     return forward, storage, capacity, f"CUDA, {gpu.name}, {running}"
 
@@ -49,24 +50,31 @@ def prepare(
 @torch.inference_mode()
 def check_kernel(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu) -> None:
     """Against float32 on the CPU, in what the probe does not reach: shifts, long extents, shared-out keys."""
-    shape, scale = replace(shape, layers=1), shape.head_dim**-0.5
+    sinks = None if shape.sinks is None else shape.sinks[:1]
+    shape, scale = replace(shape, layers=1, window=shape.window and 150, sinks=sinks), shape.head_dim**-0.5
     generator = torch.Generator().manual_seed(0)
     keys, values = torch.randn(2, 400, shape.kv_heads, shape.head_dim, generator=generator).to(dtype)
     queries = 2 * torch.randn(400, shape.heads, shape.head_dim, generator=generator).to(dtype)
-    ours = TritonAttention(shape, 400, dtype, gpu.device, gpu.processors, gpu.shared_bytes)
+    ours = _triton(shape, 400, dtype, gpu)
     plain = TorchAttention(shape, 400, torch.float32)
     earlier = [(70, 130, -100_000), (3, 1, -7), (0, 200, -1)]
-    for layout in (
-        Layout(np.arange(200), np.array([(200, 1)]), np.array([(0, 200, 0)])),
-        Layout(np.arange(200, 220), np.array([(20, 4)]), np.array([*earlier, (200, 20, 0)])),
-        Layout(np.arange(220, 222), np.array([(1, 4), (1, 1)]), np.array([*earlier, (220, 1, 0), (221, 1, 0)])),
+    for slots, segments, extents in (
+        (np.arange(200), [(200, 1)], [(0, 200, 0)]),
+        (np.arange(200, 220), [(20, 4)], [*earlier, (200, 20, 0)]),
+        (np.arange(220, 222), [(1, 4), (1, 1)], [*earlier, (220, 1, 0), (221, 1, 0)]),
     ):
+        # Positions ascend through each list of extents, and a window of 150 ends inside the third.
+        layout = Layout(slots, np.array(segments), np.array(extents), slots + 200_000)
         q, k, v = (tensor[layout.slots] for tensor in (queries, keys, values))
         got = ours.bind(layout)(0, q.to(gpu.device), k.to(gpu.device), v.to(gpu.device), scale).float().cpu()
         expected = plain.bind(layout)(0, q.float(), k.float(), v.float(), scale)
         error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
         if not error <= (1e-4 if dtype == torch.float32 else 5e-2):
             raise ModelError(f"the Triton kernel's attention differs from torch's by {error:.2%}")
+
+
+def _triton(shape: AttentionShape, capacity: int, dtype: torch.dtype, gpu: Gpu) -> TritonAttention:
+    return TritonAttention(shape, capacity, dtype, gpu.device, gpu.processors, gpu.shared_bytes)
 
 
 def _capacity(entry_bytes: int, room_bytes: int, window: int, cache_tokens: int | None) -> int:

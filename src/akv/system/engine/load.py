@@ -10,28 +10,23 @@ import torch
 
 from akv.system.cache import Cache, Spill, SpillFolder
 from akv.system.engine import cuda, gpu, memory
-from akv.system.engine.architecture import PROBE_TOKENS, Probe, shape_of, window_of
+from akv.system.engine.architecture import shape_of, window_of
 from akv.system.engine.checkpoint import load_weights, read_config
 from akv.system.engine.engine import Engine
 from akv.system.engine.failures import explained
 from akv.system.engine.identity import identity_of, weights_digest
 from akv.system.engine.modules import Modules, use_native_linears
+from akv.system.engine.probe import PROBE_TOKENS, Probe
 from akv.system.engine.runner import Forward
 from akv.system.engine.scheduler import Scheduler
-from akv.system.kernels import (
-    AttentionShape,
-    BuildError,
-    Library,
-    NativeAttention,
-    NativeDecoder,
-    Storage,
-    TorchAttention,
-)
+from akv.system.kernels import BuildError, Library, NativeAttention, NativeDecoder, TorchAttention
+from akv.system.kernels.layered import Entries, LayeredAttention, ModelShape
 from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+_SPILL_BYTES = 10 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +40,7 @@ class _Keeping:
         """To be taken before the kernels take the model apart."""
         return weights_digest(model) if self.folder else ""
 
-    def cache(self, capacity: int, storage: Storage, weights: str, quantize: str | None = None) -> Cache:
+    def cache(self, capacity: int, storage: Entries, weights: str, quantize: str | None = None) -> Cache:
         spill = Spill(self.folder, identity_of(weights, quantize, storage.order), storage) if self.folder else None
         return Cache(capacity, drop_aware=self.drop_aware, spill=spill)
 
@@ -62,7 +57,7 @@ def load_engine(
     stop_tokens: Iterable[int] = (),
     drop_aware_eviction: bool = True,
     spill_dir: Path | None = None,
-    spill_bytes: int = 10 << 30,
+    spill_bytes: int | None = None,
 ) -> Engine:
     """Raises `ModelError`.
 
@@ -71,7 +66,9 @@ def load_engine(
     """
     if threads:
         torch.set_num_threads(threads)
-    keeping = _Keeping(drop_aware_eviction, _spill_folder(spill_dir, spill_bytes) if spill_dir else None)
+    keeping = _Keeping(
+        drop_aware_eviction, _spill_folder(spill_dir, spill_bytes or _SPILL_BYTES) if spill_dir else None
+    )
     tries_gpu = _tries_gpu(device, kernels, quantize)
     config = read_config(model)
     with explained(f"cannot run {model} exactly"):
@@ -106,6 +103,14 @@ def load_engine(
     )
 
 
+def assemble(model: Any, library: Library | None = None, cache_tokens: int = 64) -> Engine:
+    """On the CPU, from a Transformers model, which is of no other use afterwards. Raises `ModelError`."""
+    shape, probe = shape_of(model, window_of(model.config)), Probe(model)
+    forward, _ = make_forward(model, shape, cache_tokens, library)
+    probe.check(forward)
+    return _engine(model, forward, Scheduler(Cache(cache_tokens)), (), "")
+
+
 def gpu_engine(
     model: Any,
     device: cuda.Gpu,
@@ -122,14 +127,14 @@ def gpu_engine(
     return _engine(model, forward, scheduler, stop_tokens, f"{running}; {str(model.dtype).removeprefix('torch.')}")
 
 
-def make_forward(model: Any, shape: AttentionShape, capacity: int, library: Library | None) -> tuple[Forward, Storage]:
+def make_forward(model: Any, shape: ModelShape, capacity: int, library: Library | None) -> tuple[Forward, Entries]:
     """The fastest way to run a Transformers model with these kernels. The model is of no other use afterwards."""
     if library is None:
-        plain = TorchAttention(shape, capacity, model.dtype)
+        plain = LayeredAttention(shape, lambda kind: TorchAttention(kind, capacity, model.dtype))
         return Modules(model, plain), plain.storage()
-    attention = NativeAttention(library, shape, capacity)
-    if NativeDecoder.supports(model.config):
-        return NativeDecoder(library, model, attention), attention.storage()
+    attention = LayeredAttention(shape, lambda kind: NativeAttention(library, kind, capacity))
+    if shape.is_plain and NativeDecoder.supports(model.config):
+        return NativeDecoder(library, model, attention.kernels[0]), attention.storage()
     use_native_linears(model, library)
     return Modules(model, attention), attention.storage()
 
@@ -179,7 +184,7 @@ def _load_kernels(kernels: str, dtype: torch.dtype, quantize: str | None) -> Lib
         return None
 
 
-def _capacity(shape: AttentionShape, dtype: torch.dtype, room_bytes: int, window: int, cache_tokens: int | None) -> int:
+def _capacity(shape: ModelShape, dtype: torch.dtype, room_bytes: int, window: int, cache_tokens: int | None) -> int:
     fitting = room_bytes // shape.entry_bytes(dtype)
     if fitting < 2 * PROBE_TOKENS:
         raise ModelError("the model's weights leave no free memory for a cache")

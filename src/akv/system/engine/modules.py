@@ -1,32 +1,23 @@
 """Runs a model through Transformers' own modules, with our attention plugged in."""
 
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 
-from akv.system.engine.architecture import window_of
 from akv.system.engine.sampling import Logits
-from akv.system.kernels import (
-    Attend,
-    Ints,
-    Layout,
-    Library,
-    NativeAttention,
-    NativeLinear,
-    TorchAttention,
-    TritonAttention,
-)
+from akv.system.kernels import Attend, Ints, Layout, Library, NativeLinear
+from akv.system.kernels.layered import LayeredAttention
 from akv.system.request import ModelError
-
-_WITHOUT_EFFECT = {"position_ids", "use_cache", "output_attentions", "output_router_logits"}
 
 
 class Modules:
-    def __init__(self, model: Any, attention: TorchAttention | NativeAttention | TritonAttention) -> None:
+    def __init__(self, model: Any, attention: LayeredAttention[Any]) -> None:
         AttentionInterface.register("akv", _attention)
         model.set_attn_implementation("akv")
-        self._model, self._attention, self._window = model, attention, window_of(model.config)
+        self._model, self._attention = model, attention
         self._device = model.get_input_embeddings().weight.device
 
     @torch.inference_mode()
@@ -39,22 +30,16 @@ class Modules:
         self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, wanted_rows: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The part of a step that stays on the model's device."""
-        layers = []
-
-        def attend_and_count(layer: int, *arguments: Any) -> torch.Tensor:
-            layers.append(layer)
-            return attend(layer, *arguments)
-
+        layers = count()
         output = self._model(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=0 if wanted_rows is None else wanted_rows,  # 0 keeps them all
             use_cache=False,
-            akv_attend=attend_and_count,
-            akv_window=self._window,
+            akv_attend=lambda *arguments: attend(next(layers), *arguments),
         )
-        if layers != list(range(self._attention.shape.layers)):  # or entries would be overwritten, or never written
-            raise ModelError("it does not attend exactly once in each layer")
+        if next(layers) != len(self._attention.shape.layers):  # or entries would be left unwritten
+            raise ModelError("it skips the attention of some layers")
         logits: torch.Tensor = output.logits[0]
         return logits
 
@@ -72,17 +57,9 @@ def _attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    akv_attend: Attend,
-    akv_window: int,
-    sliding_window: int | None = None,
+    akv_attend: Callable[..., torch.Tensor],
     scaling: float | None = None,
-    dropout: float = 0.0,
-    **options: object,
+    **_: object,  # the survey has found what these come to
 ) -> tuple[torch.Tensor, None]:
-    options["attention_mask"] = attention_mask  # Transformers makes none for us, so it would be the model's own
-    if sliding_window and sliding_window < akv_window:
-        options["sliding_window"] = sliding_window
-    if unknown := [name for name, option in options.items() if option is not None and name not in _WITHOUT_EFFECT]:
-        raise ModelError(f"its attention takes '{unknown[0]}', which AKV does not implement")
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return akv_attend(module.layer_idx, queries, keys, values, scaling or query.shape[-1] ** -0.5)[None], None
+    return akv_attend(queries, keys, values, scaling or query.shape[-1] ** -0.5)[None].contiguous(), None
