@@ -1,0 +1,1 @@
+"""The half of the vLLM engine that runs inside vLLM. Only `hooks` imports vLLM, and only the worker's side torch."""

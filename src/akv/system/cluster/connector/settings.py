@@ -1,0 +1,59 @@
+"""How vLLM must be started, and the models that it is not worth starting for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+DEFAULT_STORE_BYTES = 4 * 2**30
+TESTED_VLLM = "0.32.0"
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv_kernel_dim", "conv_L_cache")
+
+
+def vllm_flags(store_bytes: int = DEFAULT_STORE_BYTES) -> list[str]:
+    """`store_bytes` of host memory are taken by each data-parallel rank, and shared by its tensor-parallel ranks."""
+    transfer = {
+        "kv_connector": "AKVConnector",
+        "kv_connector_module_path": "akv.system.cluster.connector.hooks",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "fail",
+        "kv_connector_extra_config": {"store_bytes": store_bytes},
+    }
+    # Without `--generation-config vllm`, a model's own sampling defaults would apply to what a request leaves out.
+    return ["--kv-transfer-config", json.dumps(transfer), "--generation-config", "vllm"]
+
+
+def refusal(config: Mapping[str, Any]) -> str | None:
+    """Why a model cannot be exact on vLLM, as far as its config.json tells. The connector proves the rest at start."""
+    config = config.get("text_config") or config
+    others = set(config.get("layer_types") or config.get("layers_block_type") or ()) - _ATTENTION_LAYERS
+    if config.get("attention_chunk_size") or "chunked_attention" in others:
+        return "its attention is cut into chunks by position, which vLLM counts in entries"
+    if others or any(config.get(key) for key in _RECURRENT_KEYS):
+        return "it has layers that are not attention, whose state the connector cannot store"
+    if config.get("kv_lora_rank"):
+        return "its attention is latent (MLA), which the connector cannot turn"
+    if config.get("alibi") or config.get("model_type") in ("bloom", "mpt"):
+        return "it uses ALiBi, so its positions cannot be changed by turning keys"
+    if "dynamic" in _rope_types(config):
+        return "its rotary frequencies depend on the length (dynamic NTK)"
+    return None
+
+
+def window_limit(config: Mapping[str, Any]) -> int | None:
+    """The most that `--max-model-len` may be: past it, vLLM gives every position the frequencies for long texts."""
+    config = config.get("text_config") or config
+    if not _rope_types(config) & {"longrope", "su"}:
+        return None
+    name = "original_max_position_embeddings"
+    return int(config.get(name) or _rope(config)[name])
+
+
+def _rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
+
+
+def _rope_types(config: Mapping[str, Any]) -> set[str | None]:
+    schemes = [scheme for scheme in _rope(config).values() if isinstance(scheme, Mapping)] or [_rope(config)]
+    return {scheme.get("rope_type") or scheme.get("type") for scheme in schemes}
