@@ -12,6 +12,7 @@ from types import SimpleNamespace as Module
 
 import numpy as np
 import torch
+from obvious import gapped_positions, layout_over, shape_for
 
 from akv.system.kernels import AttentionShape, Layout, Library, NativeAttention, NativeDecoder, NativeLinear
 
@@ -35,6 +36,16 @@ def attention(library, row_counts, heads, kv_heads, head_dim):
     )
     queries, keys, values = (torch.randn(rows, count, head_dim) for count in (heads, kv_heads, kv_heads))
     return torch.stack([attend(layer, queries, keys, values, head_dim**-0.5) for layer in (0, 1)])
+
+
+def attention_with_options(library, row_counts, heads, kv_heads, head_dim, window):
+    random, rows = np.random.default_rng(row_counts), sum(row_counts)
+    shape = shape_for(heads, kv_heads, head_dim, window, softcap=3.0, has_sinks=True)
+    kernel = NativeAttention(library, shape, EARLIER_SLOTS + rows)
+    kernel._window.computed_at[:] = computed_at = gapped_positions(random, EARLIER_SLOTS + rows)
+    batch = [(count, [300, 1, 17, 65]) for count in row_counts]
+    attend = kernel.bind(layout_over(random, EARLIER_SLOTS, batch, computed_at))
+    return attend(1, *(torch.randn(rows, count, head_dim) for count in (heads, kv_heads, kv_heads)), head_dim**-0.5)
 
 
 def decoder(library, row_counts, heads, kv_heads, head_dim, hidden, inner, vocabulary):
@@ -98,6 +109,8 @@ def cases():
             yield decoder, quantize, (row_counts, *model)
     for row_counts, heads in itertools.product(BATCHES, [(1, 1, 2), (9, 3, 64), (7, 1, 18), (2, 2, 80), (17, 1, 128)]):
         yield attention, None, (row_counts, *heads)
+    for row_counts, heads in itertools.product(BATCHES, [(1, 1, 2, 1), (7, 1, 18, 333), (2, 2, 512, 65)]):
+        yield attention_with_options, None, (row_counts, *heads)
 
 
 def run_alone(loaded, kernel, quantize, sizes, threads):

@@ -23,13 +23,18 @@ class CNorm(Structure):
 
 
 class CEntries(Structure):
-    _fields_ = (("data", c_void_p), *((name, c_int64) for name in ("capacity", "heads", "kv_heads", "head_dim")))
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int64) for name in ("capacity", "heads", "kv_heads", "head_dim")),
+        ("softcap", c_double),
+        ("sinks", c_void_p),
+    )
 
 
 class CLayout(Structure):
     _fields_ = (
         *((name, c_int64) for name in ("row_count", "segment_count")),
-        *((name, c_void_p) for name in ("slots", "segments", "extents", "turns")),
+        *((name, c_void_p) for name in ("slots", "segments", "extents", "turns", "passed")),
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from akv.system.kernels.layout import Attend, AttentionShape, Layout
 from akv.system.kernels.library import CEntries, CLayout, Library
 from akv.system.kernels.storage import Storage
+from akv.system.kernels.window import Window
 
 
 class NativeAttention:
@@ -17,20 +18,32 @@ class NativeAttention:
         padded_dim = shape.head_dim + -shape.head_dim % (2 * library.lanes)
         entry_bytes = 2 * padded_dim * library.dtype.itemsize
         self._entries = library.arena.take(shape.layers * shape.kv_heads * capacity * entry_bytes)
-        self.c = CEntries(self._entries.data_ptr(), capacity, shape.heads, shape.kv_heads, shape.head_dim)
+        self._window = Window(shape.window, capacity) if shape.window else None
+        self._sinks = None if shape.sinks is None else np.ascontiguousarray(shape.sinks, dtype=np.float32)
+        self.c = CEntries(
+            self._entries.data_ptr(),
+            capacity,
+            shape.heads,
+            shape.kv_heads,
+            shape.head_dim,
+            shape.softcap or 0,
+            None if self._sinks is None else self._sinks.ctypes.data,
+        )
         # One step of decoding has the shifts of the step before.
         self._turns_undoing = lru_cache(maxsize=1)(lambda shifts: shape.turns(-np.array(shifts)))
 
     def storage(self) -> Storage:
         entries = self._entries.view(self.shape.layers * self.shape.kv_heads, self.c.capacity, -1)
-        return Storage(entries, f"native, {self._library.lanes} lanes")
+        return Storage(entries, f"native, {self._library.lanes} lanes", self._window)
 
     def describe(self, layout: Layout) -> CLayout:
         """The layout as the kernel takes it, with each shift replaced by the turn of the query that undoes it."""
+        layout, passed = self._window.narrow(layout) if self._window else (layout, None)
         shifts, turn_of_extent = np.unique(layout.extents[:, 2], return_inverse=True)
         extents = np.column_stack([layout.extents[:, :2], turn_of_extent])
         turns = self._turns_undoing(tuple(shifts.tolist()))
-        arrays = [np.ascontiguousarray(array) for array in (layout.slots, layout.segments, extents, turns)]
+        tables = (layout.slots, layout.segments, extents, turns, passed)
+        arrays = [np.ascontiguousarray(table) for table in tables if table is not None]
         described = CLayout(len(layout.slots), len(layout.segments), *(array.ctypes.data for array in arrays))
         described.arrays = arrays  # they must live as long as the pointers to them
         return described

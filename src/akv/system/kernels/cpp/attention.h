@@ -12,6 +12,8 @@
 struct Entries {
     Stored* data;  // [layers][kv_heads][capacity][2][padded_dim]: a key, then its value
     Int capacity, heads, kv_heads, head_dim;
+    double softcap;      // or 0
+    const float* sinks;  // [layers][heads]: a score that takes weight and has no value; or null
 
     Int padded_dim() const { return round_up(head_dim, kPair); }
     Int entry_size() const { return 2 * padded_dim(); }
@@ -33,6 +35,7 @@ struct Layout {
     const Segment* segments;
     const Extent* extents;
     const float* turns;  // [turns][head_dim]: cosines, then sines
+    const Int* passed;   // [rows]: how many of its segment's keys are before each row's window; or null
 };
 
 // keys and values are one token's, [kv_heads][head_dim].
@@ -76,7 +79,7 @@ class Attention {
                 accumulate<FewColumns>(task, layer, queries, stride, scale, own);
             else
                 accumulate<ManyColumns>(task, layer, queries, stride, scale, own);
-            if (++finished[task.group] == group.parts) merge(group, first, out);
+            if (++finished[task.group] == group.parts) merge(group, layer, first, out);
         });
     }
 
@@ -84,6 +87,7 @@ class Attention {
     // Some of a segment's columns for one key head. Column c is query head c % sharing of row c / sharing.
     struct Group {
         const Extent* extents;
+        const Int* passed;  // from its first row on; or null
         Int first_row, earlier_keys, kv_head, first_column, columns;
         Int parts = 0, partials = 0;
     };
@@ -93,16 +97,21 @@ class Attention {
         Int group, part;
     };
 
-    Int sees(const Group& group, Int column) const {
+    Int start_key(const Group& group, Int column) const {
+        return group.passed ? group.passed[(group.first_column + column) / sharing_] : 0;
+    }
+    Int stop_key(const Group& group, Int column) const {
         return group.earlier_keys + (group.first_column + column) / sharing_ + 1;
     }
-    Int key_count(const Group& group) const { return sees(group, group.columns - 1); }
+    Int key_count(const Group& group) const { return stop_key(group, group.columns - 1) - start_key(group, 0); }
     Int part_floats(const Group& group) const { return group.columns * partial_floats(entries_.padded_dim()); }
 
+    Int head_of(const Group& group, Int column) const {
+        return group.kv_head * sharing_ + (group.first_column + column) % sharing_;
+    }
     Int offset_of(const Group& group, Int column, Int stride) const {
-        column += group.first_column;
-        Int head = group.kv_head * sharing_ + column % sharing_;
-        return (group.first_row + column / sharing_) * stride + head * entries_.head_dim;
+        Int row = group.first_row + (group.first_column + column) / sharing_;
+        return row * stride + head_of(group, column) * entries_.head_dim;
     }
 
     void make_groups(const std::vector<Int>* only) {
@@ -112,18 +121,19 @@ class Attention {
             const Segment& segment = layout_.segments[number];
             Int earlier_keys = -segment.rows;
             for (Int i = 0; i < segment.extents; ++i) earlier_keys += extents[i].length;
-            if (!only) add_groups(extents, row, segment.rows, earlier_keys);
+            if (!only) add_groups(extents, row, row, segment.rows, earlier_keys);
             for (; only && packed < Int(only->size()) && (*only)[packed] < row + segment.rows; ++packed)
-                add_groups(extents, packed, 1, earlier_keys + (*only)[packed] - row);
+                add_groups(extents, (*only)[packed], packed, 1, earlier_keys + (*only)[packed] - row);
             extents += segment.extents, row += segment.rows;
         }
     }
 
-    void add_groups(const Extent* extents, Int first_row, Int rows, Int earlier_keys) {
+    void add_groups(const Extent* extents, Int row_in_layout, Int first_row, Int rows, Int earlier_keys) {
+        const Int* passed = layout_.passed ? layout_.passed + row_in_layout : nullptr;
         for (Int head = 0; head < entries_.kv_heads; ++head)
             for (Int first = 0; first < rows * sharing_; first += ManyColumns::kLimit) {
                 Int columns = std::min(ManyColumns::kLimit, rows * sharing_ - first);
-                groups_.push_back({extents, first_row, earlier_keys, head, first, columns});
+                groups_.push_back({extents, passed, first_row, earlier_keys, head, first, columns});
             }
     }
 
@@ -145,16 +155,18 @@ class Attention {
     template <class Softmax>
     void accumulate(const Task& task, Int layer, const float* queries, Int stride, float scale, float* partials) const {
         const Group& group = groups_[task.group];
-        Int dim = entries_.padded_dim(), seen[ManyColumns::kLimit];
-        for (Int column = 0; column < group.columns; ++column) seen[column] = sees(group, column);
-        Softmax softmax({group.columns, entries_.head_dim, dim, seen}, partials);
+        Int dim = entries_.padded_dim(), starts[ManyColumns::kLimit], stops[ManyColumns::kLimit];
+        for (Int column = 0; column < group.columns; ++column)
+            starts[column] = start_key(group, column), stops[column] = stop_key(group, column);
+        float cap = float(entries_.softcap) * kLog2E;
+        Softmax softmax({group.columns, entries_.head_dim, dim, starts, stops, cap}, partials);
         for (Int column = 0; column < group.columns; ++column)
             softmax.set_query(column, queries + offset_of(group, column, stride), scale * kLog2E);
 
         const Stored* keys = entries_.keys(layer, group.kv_head);
         const Extent* extent = group.extents;
-        Int first = key_count(group) * task.part / group.parts, offset = first;
-        Int stop = key_count(group) * (task.part + 1) / group.parts;
+        Int first = start_key(group, 0) + key_count(group) * task.part / group.parts, offset = first;
+        Int stop = start_key(group, 0) + key_count(group) * (task.part + 1) / group.parts;
         auto fill = [&](Tile& tile) {
             Int count = std::min<Int>(kTileKeys, stop - first);
             for (Int key = 0; key < count;) {
@@ -178,12 +190,15 @@ class Attention {
         softmax.finish();
     }
 
-    void merge(const Group& group, const float* partials, float* out) const {
+    void merge(const Group& group, Int layer, const float* partials, float* out) const {
         Int dim = entries_.padded_dim(), step = part_floats(group);
         for (Int column = 0; column < group.columns; ++column, partials += partial_floats(dim)) {
             float* to = out + offset_of(group, column, entries_.heads * entries_.head_dim);
-            float most = kNoScore, total = 0;
+            const float* sinks = entries_.sinks;
+            float sink = sinks ? sinks[layer * entries_.heads + head_of(group, column)] * kLog2E : kNoScore;
+            float most = sink;
             for (Int part = 0; part < group.parts; ++part) most = std::max(most, partials[part * step + dim]);
+            float total = sinks ? std::exp2(sink - most) : 0;
             std::fill_n(to, entries_.head_dim, 0.f);
             for (Int part = 0; part < group.parts; ++part) {
                 const float* partial = partials + part * step;

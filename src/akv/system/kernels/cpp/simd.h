@@ -112,6 +112,15 @@ AKV_INLINE Floats power_of_two(Floats x) {
     return series * (Floats)((Words)rounded << 23);
 }
 
+// To a few parts in 10^7. Near 0 it is a series, since the quotient would lose its digits there.
+AKV_INLINE Floats hyperbolic_tangent(Floats x) {
+    constexpr float kTerms[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1.f};
+    Floats square = x * x, series = splat(62.f / 2835);
+    AKV_UNROLLED(term, 4) series = multiply_add(series, square, splat(kTerms[term]));
+    Floats growth = power_of_two(-maximum(splat(-64.f), x * (-2 * kLog2E)));
+    return square < 0.09f ? x * series : (growth - 1.f) / (growth + 1.f);
+}
+
 AKV_INLINE float sum_of_lanes(Floats vector) {
     float sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];

@@ -36,9 +36,16 @@ struct Tile {
 struct Columns {
     Int count;
     Int head_dim;
-    Int dim;          // head_dim, padded to whole pairs
-    const Int* sees;  // [count], ascending: how many keys of the view each column attends to
+    Int dim;  // head_dim, padded to whole pairs
+    // Both [count] and ascending: a column attends to the keys of the view from its start up to its stop.
+    const Int *starts, *stops;
+    float cap;  // that scores approach and never pass; or 0
 };
+
+inline void cap_scores(float cap, Int vectors, float* scores) {
+    for (float* end = scores + vectors * kLanes; scores < end; scores += kLanes)
+        store(scores, hyperbolic_tangent(load(scores) * (1 / cap)) * cap);
+}
 
 // Fetches a tile from memory, a little at each call, since all at once it would stall the arithmetic. It works on both
 // halves together: two streams are faster than one, above all over short extents.
@@ -176,7 +183,9 @@ class FewColumns {
     // Turns a column's scores into weights. Returns the factor by which its earlier sums shrink.
     AKV_INLINE float weigh(const Tile& tile, Int column, float* scores) const {
         Int padded = round_up(tile.count, kLanes);
-        std::fill(scores + std::clamp<Int>(columns_.sees[column] - tile.first, 0, tile.count), scores + padded,
+        if (columns_.cap) cap_scores(columns_.cap, padded / kLanes, scores);
+        std::fill_n(scores, std::clamp<Int>(columns_.starts[column] - tile.first, 0, tile.count), -INFINITY);
+        std::fill(scores + std::clamp<Int>(columns_.stops[column] - tile.first, 0, tile.count), scores + padded,
                   -INFINITY);
         float &most = partial(column)[columns_.dim], &total = partial(column)[columns_.dim + 1];
         Floats highest = splat(most), sum{};
@@ -229,13 +238,15 @@ class ManyColumns {
         }
         for (Int block = 0; block < blocks_; ++block) {
             Int last_column = std::min(columns_.count, (block + 1) * kBlock) - 1;
-            Int count = std::min(tile.count, columns_.sees[last_column] - tile.first);
-            if (count <= 0) continue;
+            Int count = std::min(tile.count, columns_.stops[last_column] - tile.first);
+            if (count <= 0 || columns_.starts[block * kBlock] >= tile.first + count) continue;
             Floats scores[kTileKeys * kWidth], decays[kWidth];
             for (Int key = 0; key < count; key += kHeight)
                 multiply(keys_ + key * stride(), stride(), 1, queries(block), columns_.dim, nullptr,
                          scores + key * kWidth);
-            if (columns_.sees[block * kBlock] < tile.first + count) mask(tile, block, count, scores);
+            if (columns_.cap) cap_scores(columns_.cap, count * kWidth, reinterpret_cast<float*>(scores));
+            if (columns_.stops[block * kBlock] < tile.first + count || columns_.starts[last_column] > tile.first)
+                mask(tile, block, count, scores);
             weigh(block, count, scores, decays);
             for (Int d = 0; d < columns_.dim; d += kHeight)
                 multiply(values_ + d, 1, stride(), scores, count, decays, sums(block) + d * kWidth);
@@ -289,9 +300,13 @@ class ManyColumns {
     }
 
     void mask(const Tile& tile, Int block, Int count, Floats* scores) const {
-        for (Int column = block * kBlock; column < std::min(columns_.count, (block + 1) * kBlock); ++column)
-            for (Int key = std::max<Int>(0, columns_.sees[column] - tile.first); key < count; ++key)
-                reinterpret_cast<float*>(scores)[key * kBlock + column % kBlock] = -INFINITY;
+        for (Int column = block * kBlock; column < std::min(columns_.count, (block + 1) * kBlock); ++column) {
+            float* own = reinterpret_cast<float*>(scores) + column % kBlock;
+            for (Int key = 0; key < std::min(count, columns_.starts[column] - tile.first); ++key)
+                own[key * kBlock] = -INFINITY;
+            for (Int key = std::max<Int>(0, columns_.stops[column] - tile.first); key < count; ++key)
+                own[key * kBlock] = -INFINITY;
+        }
     }
 
     AKV_INLINE void weigh(Int block, Int count, Floats* scores, Floats* decays) const {
