@@ -3,15 +3,15 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from akv.prompt.encoder import Encoder
 from akv.prompt.errors import PromptError
 from akv.prompt.frame import shared_start
 from akv.prompt.history import Entry, Reader, Tools
+from akv.prompt.loading import load_tokenizer
 from akv.prompt.memo import Memo, digest
 from akv.prompt.messages import Message
 from akv.prompt.prompt import Prompt
@@ -43,19 +43,8 @@ class Renderer:
 
     @classmethod
     def load(cls, model: str, date: datetime.date | None = None) -> Self:
-        """`model` is a Hugging Face name or a folder. None of its code is run."""
-        if model.startswith((".", "/", "~")) and not Path(model).is_dir():  # the hub would complain of a bad name
-            raise PromptError(f"cannot load a tokenizer from {model}: there is no such folder")
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        except Exception as error:  # the hub, the file system and each parser raise their own kinds
-            reason = str(error).strip().partition("\n")[0]
-            raise PromptError(f"cannot load a tokenizer from {model}: {reason}") from error
-        if not isinstance(tokenizer, PreTrainedTokenizerFast):
-            raise PromptError(f"{model} has no tokenizer.json, which is needed to tell where each token lies")
-        if not tokenizer.chat_template:
-            raise PromptError(f"{model} has no chat template; use an instruction-tuned model")
-        return cls(tokenizer, date)
+        """`model` is a Hugging Face name, a folder or a GGUF file. None of its code is run."""
+        return cls(load_tokenizer(model), date)
 
     def render(
         self,
