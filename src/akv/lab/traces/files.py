@@ -1,0 +1,86 @@
+"""From paths to JSON values, each with its line."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from akv.lab.errors import LabError
+
+Located = tuple[int, Any]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_JSON_OPENING = re.compile(r'\s*(\[\s*)*\{\s*"')
+_GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte order marks
+_DECODER = json.JSONDecoder()
+
+
+def files_in(folder: Path, pass_over: Callable[[Path, str], None]) -> Iterator[Path]:
+    """The files that may be traces, at any depth, in order of name."""
+    try:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                pass_over(path, "it is hidden")
+            elif path.is_dir() and path.is_symlink():
+                pass_over(path, "it is a link to a folder")
+            elif path.is_dir():
+                yield from files_in(path, pass_over)
+            elif path.is_file() and not path.stat().st_size:
+                pass_over(path, "it is empty")
+            elif path.suffix.lower() in _JSON_SUFFIXES or (path.is_file() and _opens_as_json(path)):
+                yield path
+            else:
+                pass_over(path, "it is not JSON")
+    except OSError as error:
+        raise LabError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def json_values(path: Path) -> Iterator[Located]:
+    """Values one after another, so JSON and JSON Lines need no telling apart."""
+    text = _text(path)
+    line, counted, end = 1, 0, 0
+    while (start := _after_gap(text, end)) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise LabError(f"{path} is not valid JSON: {_complaint(error, line)}") from error
+        except (ValueError, RecursionError) as error:
+            raise LabError(f"{path} is not valid JSON: line {line}: {error}") from error
+        yield line, value
+    if not end:
+        raise LabError(f"{path} is not valid JSON: it is empty")
+
+
+def _text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content), "surrogatepass")
+    except OSError as error:
+        raise LabError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LabError(
+            f"{path} is not valid {error.encoding} text (line {line}, at byte {error.start}); save it as UTF-8"
+        ) from error
+
+
+def _opens_as_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    return bool(_JSON_OPENING.match(head.decode(json.detect_encoding(head), "replace")))
+
+
+def _after_gap(text: str, offset: int) -> int:
+    gap = _GAP.match(text, offset)
+    return gap.end() if gap else offset
+
+
+def _complaint(error: json.JSONDecodeError, first_line: int) -> str:
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    if error.pos >= len(error.doc.rstrip()) or cause == "Unterminated string":
+        cause = "the file is cut short"
+    # A line that was cut short is only found out on the next.
+    start = f", in the value that starts on line {first_line}" if 1 < first_line < error.lineno else ""
+    return f"line {error.lineno}, column {error.colno}{start}: {cause[0].lower()}{cause[1:]}"

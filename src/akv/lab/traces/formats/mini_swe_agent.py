@@ -1,0 +1,27 @@
+"""mini-swe-agent's `.traj.json` file."""
+
+from typing import Any
+
+from akv.agent import JsonDict
+from akv.lab.traces.formats import api
+from akv.lab.traces.recording import Recording, as_list
+
+
+def recognises(record: JsonDict) -> bool:
+    return str(record.get("trajectory_format")).startswith("mini-swe-agent")
+
+
+def read(record: JsonDict) -> Recording:
+    task = record.get("instance_id")
+    recording = Recording("mini-swe-agent", task=str(task) if task else None, results_are_user_messages=True)
+    sent: list[Any] = []
+    for entry in as_list(record.get("messages"), "messages"):
+        match entry:
+            case {"object": "response", "output": list(items)}:
+                sent += items
+            case {"role": "exit"}:  # the run's outcome, which no model saw
+                pass
+            case _:
+                sent.append(entry)
+    api.read_entries(recording, sent)
+    return recording

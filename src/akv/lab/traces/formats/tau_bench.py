@@ -1,0 +1,21 @@
+"""An episode of tau-bench."""
+
+from akv.agent import JsonDict
+from akv.lab.traces.formats import chat
+from akv.lab.traces.recording import Recording
+
+
+def recognises(record: JsonDict) -> bool:
+    return "traj" in record
+
+
+def read(record: JsonDict) -> Recording:
+    recording = Recording("tau-bench")
+    match record:
+        # Each domain numbers its tasks from 0, and an episode does not name its domain.
+        case {"task_id": task_id, "info": {"task": {"user_id": customer}}}:
+            recording.task = f"tau-bench {task_id} {customer}"
+        case {"task_id": task_id}:
+            recording.task = f"tau-bench {task_id}"
+    chat.read_messages(recording, record["traj"])
+    return recording

@@ -1,0 +1,99 @@
+"""Makes a recording one that a server accepts, and works out what its log does not say."""
+
+import hashlib
+import re
+from itertools import pairwise, takewhile
+
+from akv.agent import JsonDict
+from akv.agent._json import canonical_json
+from akv.lab.traces.recording import NothingToReplayError, Recording
+
+_CALL_IN_TEXT = re.compile(r"<function=|<tool_call>|```mswea_bash_command|^Calling tools:$", re.MULTILINE)
+_RESULT_IN_TEXT = re.compile(r"\s*(observation:|<returncode>|<tool_response>|execution result of)", re.IGNORECASE)
+_SMOLAGENTS_REQUEST = "New task:"
+
+
+def mend(recording: Recording) -> None:
+    """Ends the messages at the last reply, and gives every earlier call exactly one result, right after it."""
+    messages = recording.messages
+    last_reply = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    if not last_reply:
+        raise NothingToReplayError("it has no assistant reply to replay")
+    turns = _turns(recording, messages[: last_reply + 1])
+    for turn in turns[:-1]:
+        for _, call_id in turn.waiting:
+            recording.changes.add("a call with no result is given an empty one")
+            turn.messages.append({"role": "tool", "content": "", "tool_call_id": call_id})
+    recording.messages = [message for turn in turns for message in turn.messages]
+    has_calls = any(len(turn.messages) > 1 for turn in turns)
+    recording.results_are_user_messages = not has_calls and (
+        recording.results_are_user_messages or _reads_as_calls_in_text(recording.messages)
+    )
+
+
+def task_of(recording: Recording) -> str:
+    """Failing an id in the log, runs that open with the same request are of the same task."""
+    opening = takewhile(lambda message: message["role"] != "assistant", recording.messages)
+    requests = [message["content"].strip() for message in opening if message["role"] == "user"]
+    first = next((message["content"] for message in recording.messages if message["role"] == "user"), "")
+    return recording.task or hashlib.sha256(canonical_json(requests or [first])).hexdigest()[:16]
+
+
+def request_marker_of(recording: Recording) -> str | None:
+    first = next((message["content"] for message in recording.messages if message["role"] == "user"), "")
+    marked = recording.results_are_user_messages and first.startswith(_SMOLAGENTS_REQUEST)
+    return _SMOLAGENTS_REQUEST if marked else None
+
+
+class _Turn:
+    """A message, and the results of its calls."""
+
+    def __init__(self, message: JsonDict) -> None:
+        self.waiting: list[tuple[str, str]] = []  # each call's id as recorded, and one that is fit to send
+        if calls := message.get("tool_calls"):
+            taken = {call["id"] for call in calls}
+            for call in calls:
+                call_id = call["id"]
+                if not call_id or any(call_id == recorded for recorded, _ in self.waiting):
+                    spares = (f"call_{number}" for number in range(2 * len(calls)))
+                    taken.add(call_id := next(spare for spare in spares if spare not in taken))
+                self.waiting.append((call["id"], call_id))
+            renamed = [call | {"id": call_id} for call, (_, call_id) in zip(calls, self.waiting, strict=True)]
+            message = message | {"tool_calls": renamed}
+        self.messages = [message]
+
+    def takes(self, result: JsonDict) -> bool:
+        """A result that names no call answers the first that waits."""
+        for at, (recorded, call_id) in enumerate(self.waiting):
+            if result["tool_call_id"] == recorded or not result["tool_call_id"] or not recorded:
+                del self.waiting[at]
+                self.messages.append(result | {"tool_call_id": call_id})
+                return True
+        return False
+
+
+def _turns(recording: Recording, messages: list[JsonDict]) -> list[_Turn]:
+    turns: list[_Turn] = []
+    replies: list[_Turn] = []
+    for message in messages:
+        if message["role"] == "tool":
+            # Agents use an id again, so the latest call comes first.
+            if any(turn.takes(message) for turn in reversed(replies if message["tool_call_id"] else replies[-1:])):
+                continue
+            recording.changes.add("a result that answers no recorded call is read as a user message")
+            recording.results_are_user_messages = True
+            message = {"role": "user", "content": message["content"]}
+        turns.append(_Turn(message))
+        if message["role"] == "assistant":
+            replies.append(turns[-1])
+    return turns
+
+
+def _reads_as_calls_in_text(messages: list[JsonDict]) -> bool:
+    """Whether most user messages that follow a reply are a tool's, and not a person's."""
+    answers = [
+        bool(_RESULT_IN_TEXT.match(answer["content"]) or _CALL_IN_TEXT.search(reply["content"]))
+        for reply, answer in pairwise(messages)
+        if (reply["role"], answer["role"]) == ("assistant", "user")
+    ]
+    return 2 * sum(answers) > len(answers)

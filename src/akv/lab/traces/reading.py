@@ -1,0 +1,167 @@
+"""From files to runs. Whatever is left out or changed on the way is told to the user."""
+
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from akv.lab.errors import LabError
+from akv.lab.traces import formats
+from akv.lab.traces.files import files_in, json_values
+from akv.lab.traces.mending import mend, request_marker_of, task_of
+from akv.lab.traces.recording import NothingToReplayError, Recording
+from akv.lab.traces.request_log import RequestLog
+from akv.lab.traces.run import Run
+
+Note = Callable[[str], None]
+
+_NAMED_PLACES = 3
+
+
+class _UnknownFormatError(NothingToReplayError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int
+    content: Recording | ValueError
+
+
+def read_runs(paths: Sequence[Path], note: Note | None = None) -> list[Run]:
+    """Every run in these files and folders. `note` gets a line for all that is passed over; by default stderr does."""
+    reader = _Reader(note)
+    for path in paths:
+        count = len(reader.runs)
+        files = list(files_in(path, reader.pass_over)) if path.is_dir() else [path]
+        fresh = [file for file in files if reader.is_new(file)]
+        for file in fresh:
+            reader.take(file, read_records(file), must_hold_a_run=file == path)
+        if len(reader.runs) == count and len(fresh) == len(files):
+            raise LabError(f"{path} holds no run to replay. The formats are {formats.NAMES}")
+    return reader.finish()
+
+
+def read_run(path: Path, number: int | None, note: Note | None = None) -> Run:
+    """One run of a file, whatever state its other runs are in. With no number, the first that has a reply."""
+    reader, records = _Reader(note), read_records(path)
+    if number is None or _is_no_trace(records):
+        reader.take(path, records, must_hold_a_run=True, limit=1)
+    elif 0 <= number < len(records):
+        try:
+            reader.add(path, records, number)
+        except ValueError as error:
+            raise LabError(f"{path}, {_place(records, number)}: {error}") from error
+    else:
+        held = "one run, number 0" if len(records) == 1 else f"{len(records)} runs, numbered 0 to {len(records) - 1}"
+        raise LabError(f"there is no run {number}: {path} holds {held}")
+    return reader.finish()[0]
+
+
+def read_records(path: Path) -> list[Record]:
+    """Each conversation of a file as it was recorded, or what is wrong with it."""
+    records, log = [], RequestLog()
+    try:
+        for line, record in formats.records(json_values(path)):
+            try:
+                if not (read := formats.reader_of(record)):
+                    raise _UnknownFormatError("it is in no known format")
+                if not log.absorbs(recording := read(record)):
+                    records.append(Record(line, recording))
+            except ValueError as error:
+                records.append(Record(line, error))
+    except RecursionError as error:
+        raise LabError(f"{path} is nested too deeply") from error
+    return records
+
+
+class _Reader:
+    def __init__(self, note: Note | None) -> None:
+        self.runs: list[Run] = []
+        self._note = note or (lambda line: print(line, file=sys.stderr))
+        self._paths: list[Path] = []  # of each run
+        self._changes: defaultdict[str, list[int]] = defaultdict(list)
+        self._seen: set[str] = set()
+
+    def pass_over(self, path: Path, reason: str) -> None:
+        self._tell(f"passed over {path}: {reason}")
+
+    def is_new(self, path: Path) -> bool:
+        if (real := os.path.realpath(path)) in self._seen:
+            self.pass_over(path, "it has been read already")
+            return False
+        self._seen.add(real)
+        return True
+
+    def take(self, path: Path, records: list[Record], *, must_hold_a_run: bool, limit: int | None = None) -> None:
+        if _is_no_trace(records):
+            if must_hold_a_run:
+                raise LabError(f"{path} is in no known format. The formats are {formats.NAMES}")
+            self.pass_over(path, "it is in no known format")
+            return
+        count, left_out = len(self.runs), defaultdict[str, list[str]](list)
+        for number in range(len(records)):
+            try:
+                self.add(path, records, number)
+            except NothingToReplayError as error:
+                left_out[str(error)].append(_place(records, number))
+            except ValueError as error:
+                raise LabError(f"{path}, {_place(records, number)}: {error}") from error
+            if len(self.runs) - count == limit:
+                break
+        reasons = [f"{_some(places)}: {reason}" for reason, places in left_out.items()]
+        if must_hold_a_run and len(self.runs) == count:
+            raise LabError(f"{path}, {'; '.join(reasons)}")
+        for reason in reasons:
+            self._tell(f"passed over {path}, {reason}")
+
+    def add(self, path: Path, records: list[Record], number: int) -> None:
+        recording = records[number].content
+        if isinstance(recording, ValueError):
+            raise recording
+        mend(recording)
+        for change in sorted(recording.changes):
+            self._changes[change].append(len(self.runs))
+        run = Run(
+            file_name=path.name,
+            format=recording.format,
+            number=number,
+            runs_in_file=len(records),
+            messages=recording.messages,
+            tools=recording.tools,
+            task=task_of(recording),
+            results_are_user_messages=recording.results_are_user_messages,
+            request_marker=request_marker_of(recording),
+        )
+        self.runs.append(run)
+        self._paths.append(path)
+
+    def finish(self) -> list[Run]:
+        namesakes = Counter(path.name for path in set(self._paths))
+        runs = []
+        for run, path in zip(self.runs, self._paths, strict=True):
+            name = path.name if namesakes[path.name] == 1 else str(path)
+            runs.append(replace(run, name=f"{name}#{run.number}" if run.runs_in_file > 1 else name))
+        for change, indices in self._changes.items():
+            self._tell(f"{_some([runs[index].name for index in indices])}: {change}")
+        return runs
+
+    def _tell(self, line: str) -> None:
+        """File names and the logs' own words are in it, and a terminal must not act on them."""
+        self._note("".join(character if character.isprintable() else "?" for character in line))
+
+
+def _is_no_trace(records: list[Record]) -> bool:
+    return all(isinstance(record.content, _UnknownFormatError) for record in records)
+
+
+def _place(records: list[Record], number: int) -> str:
+    """An array's entries all have the line of its bracket, which would mislead."""
+    return f"run {number} (line {records[number].line})" if records[-1].line > records[0].line else f"run {number}"
+
+
+def _some(names: list[str]) -> str:
+    others = len(names) - _NAMED_PLACES
+    return ", ".join(names[:_NAMED_PLACES]) + (f" and {others} more" if others > 0 else "")
