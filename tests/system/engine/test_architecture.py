@@ -44,7 +44,7 @@ def test_a_kernel_that_leaves_something_out_is_caught(monkeypatch, name, field):
 
 @pytest.mark.parametrize("size", [2, 1000, 2047, 2048])
 def test_a_window_is_found_even_where_the_model_does_not_pass_it_on(size):
-    model = tiny_model("cohere2", sliding_window=size, layer_types=["sliding_attention", "full_attention"])
+    model = family_model("gemma 3", sliding_window=size)
     model.model.layers[0].self_attn.sliding_window = None
     assert [kind.window for kind in shape_of(model, 2048).kinds] == [size if size < 2048 else None, None]
 

@@ -154,3 +154,29 @@ def test_hundreds_of_repositions_past_the_window_do_not_drift(load):
     assert (warm[0].usage.computed_tokens, cold[0].usage.computed_tokens) == (8, 2401)
     assert_exact(model, request, warm)
     assert_exact(model, request, cold)
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_every_family_is_exact_cold_warm_from_disk_and_after_eviction(tmp_path, name):
+    model, folder = tiny_model(**ATTENTION[name]), str(save_tiny_model(tmp_path / "model", **ATTENTION[name]))
+    tokens = torch.randint(3, 259, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+    # The second reposition brings old keys back into a window, and the last drop leaves a gap inside one.
+    operations = [Operation(60, ((5, 40),), True), Operation(120, ((50, 118),), True), Operation(140, ((136, 138),))]
+    first, second = request_for(tokens[:121], operations[:2], 2), request_for(tokens[:141], operations, 8)
+
+    def computed(engine, request):
+        (updates,) = run_together(engine, [request])
+        assert_exact(model, request, updates)
+        return updates[0].usage.computed_tokens
+
+    def start(**settings):
+        return load_engine(folder, device="cpu", dtype="float32", cache_tokens=120, **settings)
+
+    engine = start(spill_dir=tmp_path / "spill")
+    assert computed(engine, first) == 121
+    engine.close()
+    assert computed(start(spill_dir=tmp_path / "spill"), second) == 20
+    engine = start()
+    assert [computed(engine, first), computed(engine, second)] == [121, 20]
+    run_together(engine, [request_for(tokens[::-1][:119], [])])
+    assert computed(engine, second) > 135
