@@ -13,7 +13,7 @@ from akv.agent import JsonDict
 from akv.agent.types import ChatMessageTokenLayout
 from akv.lab.errors import LabError
 from akv.lab.traces import Run
-from akv.prompt import PromptError, Renderer
+from akv.prompt import Prompt, PromptError, Renderer
 
 Tokens = NDArray[np.int32]
 
@@ -71,12 +71,18 @@ class Recording:
         self.renderer = renderer
         self._roles = [message["role"] for message in run.messages]
         self._rounds: dict[tuple[str, tuple[Sent, ...]], _Round] = {}
+        self._openings: dict[str, list[int]] = {}  # by the role of the message before
         self.whole = self.text(range(len(run.messages)))
 
     def layout(self) -> ChatMessageTokenLayout:
         """What a policy counts with. Like the server, it takes the first reply's opening for every reply."""
         ends = self.whole.message_ends
         return ChatMessageTokenLayout(tuple(ends), self.whole.prompt_tokens[0] - ends[self.whole.reply_indices[0] - 1])
+
+    def round_stop(self, number: int) -> int:
+        """The id past the messages that answer a reply. A text that stops there needs no round of its own."""
+        replies = self.whole.reply_indices
+        return replies[number + 1] if number + 1 < len(replies) else len(self._roles)
 
     def message(self, sent: Sent) -> JsonDict:
         if isinstance(sent, Written):
@@ -96,12 +102,9 @@ class Recording:
 
     def _render(self, sent: Sequence[Sent], replies: list[int]) -> list[_Round]:
         messages = [self.message(each) for each in sent]
-        try:
-            prompt = self.renderer.render(messages, self.run.tools, stable=True)
-            starts = [len(self.renderer.render(messages[:n], self.run.tools, stable=True).tokens) for n in replies]
-        except PromptError as error:
-            raise LabError(f"{self.run.name}: {error}") from error
+        prompt = self._prompt(messages)
         tokens, ends = np.array(prompt.tokens, dtype=np.int32), prompt.message_ends
+        starts = [self._reply_start(messages, prompt, index) for index in replies]
         bounds = zip([0, *replies, len(sent)], [0, *starts, len(tokens)], strict=True)
         rounds = []
         for (first, start), (after, stop) in pairwise(bounds):
@@ -109,6 +112,20 @@ class Recording:
             reply_tokens = self._without_spaces(tokens[start : ends[first]]) if first else 0
             rounds.append(_Round(tokens[start:stop].copy(), own_ends, reply_tokens))
         return rounds
+
+    def _reply_start(self, messages: list[JsonDict], prompt: Prompt, index: int) -> int:
+        """The index just past the opening of a reply. Where that looks as it did before, no rendering is needed."""
+        role, end = messages[index - 1]["role"], prompt.message_ends[index - 1]
+        opening = self._openings.get(role)
+        if opening is None or prompt.tokens[end : end + len(opening)] != opening:
+            opening = self._openings[role] = self._prompt(messages[:index]).tokens[end:]
+        return end + len(opening)
+
+    def _prompt(self, messages: list[JsonDict]) -> Prompt:
+        try:
+            return self.renderer.render(messages, self.run.tools, stable=True)
+        except PromptError as error:
+            raise LabError(f"{self.run.name}: {error}") from error
 
     def _without_spaces(self, reply: Tokens) -> int:
         """White space after the end of the turn is the template's, not the model's."""

@@ -27,7 +27,7 @@ class Stretch:
     """
 
     recording: Recording
-    text: Text  # up to the last request's reply
+    text: Text  # its last reply is the last request's
     first_reply: int  # the replies before this one were asked for in earlier stretches
     message_operations: Sequence[CacheOperation] = ()
 
@@ -141,7 +141,7 @@ def _trimmed(recording: Recording, expiries: list[CacheOperation], batch_turns: 
     firsts = [0, *(replies.index(batch[-1].message_id + 1) for batch in batches), len(replies)]
     for (first, stop), batch in zip(pairwise(firsts), [[], *batches], strict=True):
         dropped.update(n for each in batch for n in each.drop_message_ids)
-        edited = text(replies[stop - 1] + 1, dropped)
+        edited = text(recording.round_stop(stop - 1), dropped)
         yield Stretch(recording, edited, len(edited.reply_indices) - (stop - first))
 
 
@@ -159,9 +159,7 @@ def _summarised(recording: Recording, settings: Summarising, write: WriteSummary
         if cut <= kept or head_tokens - starts[0] + starts[cut] - starts[kept] <= 2 * settings.summary_tokens:
             continue  # it would free less than it writes
         if first < number:
-            yield Stretch(
-                recording, recording.text([*head, *range(replies[kept], replies[number - 1] + 1)]), first - kept
-            )
+            yield Stretch(recording, recording.text([*head, *range(replies[kept], replies[number])]), first - kept)
         # Only what is replaced is sent, which is a prefix of the last request and so is cached.
         asking = [*head, *range(replies[kept], replies[cut]), _ASK]
         summaries += 1
@@ -171,7 +169,7 @@ def _summarised(recording: Recording, settings: Summarising, write: WriteSummary
             summary = _filler(recording, summaries, settings.summary_tokens)
         yield Stretch(recording, recording.text([*asking, Written("assistant", summary)]), cut - kept)
         head, kept, first = [*opening, Written("user", _SUMMARY_LEAD + summary)], cut, number
-        head_tokens = recording.text([*head, *range(replies[kept], replies[number] + 1)]).prompt_tokens[0]
+        head_tokens = recording.text([*head, *range(replies[kept], recording.round_stop(number))]).prompt_tokens[0]
     yield Stretch(recording, recording.text([*head, *range(replies[kept], replies[-1] + 1)]), first - kept)
 
 
