@@ -1,4 +1,7 @@
-"""A model whose entry for a token is a hash of exactly what the token saw, and the same done literally."""
+"""A model whose entry for a token is a hash of exactly what the token saw, and the same done literally.
+
+As a hybrid it also has a state, a hash of every entry so far, which goes into the next entry.
+"""
 
 from hashlib import blake2b
 
@@ -13,9 +16,9 @@ VOCABULARY = 64
 POISON = 63  # a step with this token fails
 
 
-def entry_of(token, position, seen):
+def entry_of(token, position, seen, state=None):
     """`seen` is (entry, its position now) for each earlier token in view."""
-    return int.from_bytes(blake2b(repr((token, position, seen)).encode(), digest_size=7).digest())
+    return int.from_bytes(blake2b(repr((token, position, seen, state)).encode(), digest_size=7).digest())
 
 
 def logits_of(entry):
@@ -42,27 +45,42 @@ class HashModel:
 
     def __call__(self, tokens, positions, layout, wanted_rows):
         if POISON in tokens or self.fails_once:
-            self.entries[layout.slots], self.fails_once = -2, False
+            written = np.concatenate([layout.slots, *(carry.after for carry in layout.carries)])
+            self.entries[written], self.fails_once = -2, False
             raise MemoryError
         self.computed_tokens += len(tokens)
         extents, row = iter(layout.extents.tolist()), 0
+        carries = [(carry, number) for carry in layout.carries for number in range(carry.rows)]
         for rows, count in layout.segments.tolist():
             own = [next(extents) for _ in range(count)]
             keys = [(slot, shift) for first, length, shift in own for slot in range(first, first + length)]
             for stop in range(len(keys) - rows, len(keys)):
                 seen = [(int(self.entries[slot, 0]), int(self.entries[slot, 1]) + shift) for slot, shift in keys[:stop]]
-                self.entries[layout.slots[row]] = entry_of(int(tokens[row]), int(positions[row]), seen), positions[row]
+                state = self.state_before(*carries[row]) if carries else None
+                entry = entry_of(int(tokens[row]), int(positions[row]), seen, state)
+                self.entries[layout.slots[row]] = entry, positions[row]
+                if carries:
+                    after = carries[row][0].after
+                    self.entries[after] = [(entry, part) for part in range(len(after))]
                 row += 1
         return [logits_of(entry) for entry in self.entries[layout.slots[wanted_rows], 0].tolist()]
 
+    def state_before(self, carry, number):
+        """It is the last entry. Every slot of it must be there, in its place."""
+        parts = self.entries[carry.after if number else carry.before].tolist()
+        state = parts[0][0] if parts else 0
+        return state if parts == [[state, part] for part in range(len(parts))] else "torn"
+
 
 class Literal:
-    def __init__(self):
+    def __init__(self, is_hybrid):
+        self.state = 0 if is_hybrid else None
         self.active, self.length, self.next_position = {}, 0, 0
 
     def append(self, tokens):
         for token in tokens:
-            entry = entry_of(token, self.next_position, list(self.active.values()))
+            entry = entry_of(token, self.next_position, list(self.active.values()), self.state)
+            self.state = None if self.state is None else entry
             self.active[self.length] = (entry, self.next_position)
             self.length, self.next_position = self.length + 1, self.next_position + 1
         return entry
@@ -75,8 +93,8 @@ class Literal:
         self.next_position = len(self.active)
 
 
-def assert_right(request, updates):
-    state = Literal()
+def assert_right(request, updates, is_hybrid=False):
+    state = Literal(is_hybrid)
     entry = execute(state, request.tokens, request.operations)
     for update in updates:
         logits = logits_of(entry).astype(np.float64)
@@ -114,5 +132,5 @@ def run(engine, *requests):
 def ask(engine, *arguments, **options):
     """The usage of one request, whose answer is checked."""
     [updates], _ = run(engine, request := request_of(*arguments, **options))
-    assert_right(request, updates)
+    assert_right(request, updates, engine.scheduler.cache.state_slots > 0)
     return updates[0].usage

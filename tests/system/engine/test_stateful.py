@@ -15,6 +15,8 @@ from tests.system.engine.hashing import POISON, assert_right, hash_engine, reque
 
 
 class Server(RuleBasedStateMachine):
+    state_slots = 0
+
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
@@ -35,6 +37,7 @@ class Server(RuleBasedStateMachine):
         def spill(storage):
             return Spill(SpillFolder(Path(self.folder.name), spill_bytes), "0" * 32, storage, step_bytes)
 
+        capacity, cache = capacity + 4 * self.state_slots, cache | {"state_slots": self.state_slots}
         scheduling = {"chunk_tokens": chunk_tokens, "output_allowance_tokens": allowance, "max_running": 4}
         self.new_engine = lambda: hash_engine(capacity, spill if spill_bytes else None, cache, **scheduling)
         self.engine, self.histories, self.spill_bytes = self.new_engine(), histories, spill_bytes
@@ -87,7 +90,7 @@ class Server(RuleBasedStateMachine):
 
     @rule(token=st.integers(20, 60))
     def evict(self, token):
-        self.add(request_of([token] * (self.engine.scheduler.cache.capacity * 3 // 4)))
+        self.add(request_of([token] * (self.engine.scheduler.cache.most_tokens * 3 // 4)))
         self.step(8)
 
     @rule()
@@ -131,7 +134,7 @@ class Server(RuleBasedStateMachine):
                 assert not self.engine.busy, "a deadlock"
             for sequence, request in self.requests.items():
                 updates = self.updates(sequence)
-                assert_right(request, updates)
+                assert_right(request, updates, self.state_slots > 0)
                 excused = sequence in self.cancelled | self.may_fail or POISON in request.tokens
                 assert excused or len(updates) == request.sampling.max_tokens
                 for usage in [update.usage for update in updates[:1]]:
@@ -140,5 +143,9 @@ class Server(RuleBasedStateMachine):
                     assert usage.from_disk_tokens <= read_tokens
 
 
-TestServer = Server.TestCase
-TestServer.settings = settings(max_examples=60, stateful_step_count=30)
+class HybridServer(Server):
+    state_slots = 3
+
+
+TestServer, TestHybridServer = Server.TestCase, HybridServer.TestCase
+TestServer.settings = TestHybridServer.settings = settings(max_examples=60, stateful_step_count=30)

@@ -7,6 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from akv.system.cache.checkpoints import (
+    LEAST_SAVING_TOKENS,
+    STATES_OF_A_REQUEST,
+    Checkpoints,
+    last_start,
+    resident_checkpoints,
+)
 from akv.system.cache.history import NEVER, History
 from akv.system.cache.lease import Lease, Rows, Wait
 from akv.system.cache.marks import Ending, Mark, digests, longest_match
@@ -17,11 +24,13 @@ from akv.system.cache.spill import Source, Spill
 from akv.system.cache.tree import (
     ABSENT,
     EVICTED,
+    FIRST_PART,
     Node,
     Tree,
     ancestry,
     is_useful,
     node_bytes,
+    parts_of,
     path_bytes,
     resident_on_path,
 )
@@ -42,16 +51,28 @@ class _Hold:
 
 class Cache:
     def __init__(
-        self, capacity: int, *, drop_aware: bool = True, spill: Spill | None = None, tree_bytes: int | None = None
+        self,
+        capacity: int,
+        *,
+        drop_aware: bool = True,
+        spill: Spill | None = None,
+        tree_bytes: int | None = None,
+        state_slots: int = 0,
     ) -> None:
-        """Without `drop_aware`, dropped entries are worth as much as the rest, as in a plain prefix cache."""
+        """Without `drop_aware`, dropped entries are worth as much as the rest, as in a plain prefix cache.
+
+        `state_slots` is how many of the slots one state of the model's recurrent layers fills, if it has any.
+        """
         self.capacity = capacity
+        self.state_slots = state_slots
+        self.most_tokens = capacity - STATES_OF_A_REQUEST * state_slots  # that one request can have entries for
         self.spill = spill
         self.evicted_tokens = 0
         self.restorations = 0  # requests that had to compute an evicted entry again
         self._drop_aware = drop_aware
         self._pool = Pool(capacity)
         self._tree = Tree(capacity)
+        self._checkpoints = Checkpoints(self._pool, self._tree)
         self._tree_bytes = tree_bytes or max(64 << 20, 1024 * capacity)
         self._leases: list[Lease] = []
         self._holds: dict[Node, _Hold] = {}  # by a node near the end of the prompt; oldest first
@@ -73,17 +94,23 @@ class Cache:
         """Pinned or held."""
         return int(np.count_nonzero(self._pool.pins | self._pool.holds))
 
-    def open(self, history: History, salt: str, output_tokens: int) -> Lease | Wait | None:
-        """Pins what is resident and reserves room for the rest; None if running requests leave too little."""
+    def open(self, history: History, salt: str, output_tokens: int, replied_tokens: int = 0) -> Lease | Wait | None:
+        """Pins what is resident and reserves room for the rest; None if running requests leave too little.
+
+        The last `replied_tokens` of the history are the reply that the request had given when it was paused.
+        """
         end, known_operations, fork = self._tree.insert(self._tree.root, [salt, *history.edges()])
         path = list(ancestry(end))[::-1]
         found = np.concatenate([node.slots for node in path])
-        plan, source = self._plan(history, salt, found >= 0)
+        plan, source = (
+            self._resume(history, salt, found >= 0, end) if self.state_slots else self._plan(history, salt, found >= 0)
+        )
         read = plan.read[found[plan.read] >= 0]
         claimed = found[read[history.dropped_at[read] == NEVER]]
         needed_slots = max(plan.peak_tokens, history.active_tokens + output_tokens)
-        wait = self._wait_for_shared(plan, salt, found)
-        if wait or needed_slots - len(claimed) + self._pool.unclaimed(claimed) > self._unreserved_slots():
+        wait = self._wait_for_checkpoint(plan, salt) if self.state_slots else self._wait_for_shared(plan, salt, found)
+        room = self._unreserved_slots() - STATES_OF_A_REQUEST * self.state_slots
+        if wait or needed_slots - len(claimed) + self._pool.unclaimed(claimed) > room:
             self._tree.prune(end)
             return wait
 
@@ -92,9 +119,18 @@ class Cache:
         miss = self._miss(plan, salt, found, fork, source)
         self.restorations += miss is not None and miss.reason == "evicted"
         usage = replace(plan.usage(known_operations), from_disk_tokens=len(plan.read) - len(read), miss=miss)
-        lease = Lease(plan, usage, salt, path, found, source)
+        # Checkpoints in a reply would be of no use to a next turn that spells it differently.
+        prompt_tokens = len(history) - replied_tokens if self.state_slots else len(history)
+        anchor = max(history.segment_starts[-1], prompt_tokens - _LOOSE_END_TOKENS, 1)
+        lease = Lease(plan, usage, salt, path, found, source, anchor)
         lease.reserved_slots = needed_slots
         end.locks += 1
+        if self.state_slots:
+            goals = [min(anchor, prompt_tokens - 1), prompt_tokens]  # a repeat of it computes its last token again
+            on_disk = source.checkpoints(self.state_slots) if source else []
+            lease.recurrence = self._checkpoints.open(
+                int(plan.compute[0]), goals, fork, resident_checkpoints(end), on_disk
+            )
         self._pool.pin(found[read])
         self._claim(lease, read)
         for node in path:
@@ -104,19 +140,23 @@ class Cache:
         return lease
 
     def load(self, lease: Lease, limit_tokens: int) -> bool:
-        """Reads back the next of `lease.to_load`. If that fails, the lease can only be closed."""
+        """Reads back one checkpoint, or the next of `lease.to_load`. If that fails, the lease can only be closed."""
         assert self.spill
         assert lease.source
-        indices = lease.to_load[:limit_tokens]
+        recurrence = lease.recurrence if lease.recurrence and lease.recurrence.to_load else None
+        indices = parts_of(recurrence.to_load[-1], self.state_slots) if recurrence else lease.to_load[:limit_tokens]
         self._make_room(len(indices))
-        slots = self._pool.allocate(len(indices), after=lease.last_slot())
+        slots = self._pool.allocate(len(indices), after=None if recurrence else lease.last_slot())
         if not self.spill.read(lease.source, indices, slots):
             self._pool.free(slots)
             return False
-        lease.pinned_slots += len(indices)
-        lease.to_load = lease.to_load[len(indices) :]
-        self._keep(lease, indices, slots)
-        if not len(lease.to_load):
+        if recurrence:
+            self._checkpoints.loaded(recurrence, lease.end, slots)
+        else:
+            lease.pinned_slots += len(indices)
+            lease.to_load = lease.to_load[len(indices) :]
+            self._keep(lease, indices, slots)
+        if not lease.is_loading:
             self.spill.retire(lease.source)
         return True
 
@@ -126,8 +166,13 @@ class Cache:
         count = min(limit_tokens, lease.pending_tokens, room)
         if count == 0:
             return []
-        self._make_room(count)
-        return lease.begin(self._pool.allocate(count, after=lease.last_slot()))
+        if lease.recurrence:
+            count = lease.recurrence.tokens_to_stop(count)
+        self._make_room(count + self.state_slots)
+        slots = self._pool.allocate(count, after=lease.last_slot())
+        if lease.recurrence:
+            lease.recurrence.in_flight = self._pool.allocate(self.state_slots, after=None)
+        return lease.begin(slots)
 
     def settle(self, lease: Lease) -> None:
         """The rows taken are now computed: shares them, and unpins the entries that have had their last reader."""
@@ -141,6 +186,8 @@ class Cache:
             lease.done += len(indices)
         else:
             lease.reply_slots = np.append(lease.reply_slots, lease.in_flight)
+        if lease.recurrence:
+            self._checkpoints.settle(lease.recurrence, lease.end, len(lease.in_flight))
         lease.in_flight = lease.in_flight[:0]
 
     def close(self, lease: Lease) -> None:
@@ -152,8 +199,12 @@ class Cache:
         reply_slots = self._share(reply_end, len(lease.slots) + np.arange(len(reply)), lease.reply_slots)
         active = np.append(lease.slots[lease.slots != ABSENT], reply_slots)
         held = active if self._drop_aware else resident_on_path(reply_end)
+        own = active[:0]
+        if lease.recurrence:
+            own, shared = self._checkpoints.close(lease.recurrence, reply_end)
+            held = np.concatenate([shared, held, own])
         if len(active):
-            self._hold(lease, reply, active, held)
+            self._hold(lease, reply, active, own, held)
         self._pool.unpin(active)
         self._pool.touch(held)
         self._pool.unclaim(lease.claimed)
@@ -184,6 +235,25 @@ class Cache:
             plan = Plan.cold(history)
         return plan, source
 
+    def _resume(self, history: History, salt: str, available: np.ndarray, end: Node) -> tuple[Plan, Source | None]:
+        """The plan with recurrent layers. It pins nothing that a cold one would not at the same token, so it fits."""
+        checkpoints = list(resident_checkpoints(end))
+        start, source = last_start(history, available, checkpoints), None
+        if self.spill and (source := self.spill.find(history, salt, start)):
+            available[source.indices] = True
+            start = last_start(history, available, checkpoints + source.checkpoints(self.state_slots))
+        return Plan(history, available, start), source
+
+    def _wait_for_checkpoint(self, plan: Plan, salt: str) -> Wait | None:
+        """Has a running request leave one where their histories part, if it has yet to get there."""
+        for lease in self._leases:
+            if lease.recurrence and lease.in_prefill and lease.salt == salt:
+                fork = min(plan.history.shared_stop(lease.plan.history), len(plan.history) - 1)
+                if fork > max(lease.recurrence.index, plan.compute[0] + LEAST_SAVING_TOKENS):
+                    lease.recurrence.forks.add(fork)
+                    return Wait(lease, fork)
+        return None
+
     def _wait_for_shared(self, plan: Plan, salt: str, found: Ints) -> Wait | None:
         running = [lease for lease in self._leases if lease.in_prefill and lease.salt == salt]
         if not running:
@@ -199,7 +269,8 @@ class Cache:
 
     def _miss(self, plan: Plan, salt: str, found: Ints, fork: int | None, source: Source | None) -> Miss | None:
         history, computed = plan.history, plan.compute[:-1]  # the last token is computed whatever is resident
-        if len(missing := computed[found[computed] < 0]):
+        # For want of a checkpoint, entries that are resident may be computed too.
+        if len(missing := computed if self.state_slots else computed[found[computed] < 0]):
             mark = longest_match(self._evicted, history, salt, int(missing[0]))
             if mark and missing[0] < mark.anchor:
                 return Miss("evicted", int(missing[0]))
@@ -211,7 +282,8 @@ class Cache:
         return Miss("changed", fork) if fork and fork < len(history) else None
 
     def _unreserved_slots(self) -> int:
-        return self.capacity - self._pool.claimed_slots - sum(lease.charged_slots for lease in self._leases)
+        states = STATES_OF_A_REQUEST * self.state_slots
+        return self.capacity - self._pool.claimed_slots - sum(lease.charged_slots + states for lease in self._leases)
 
     def _keep(self, lease: Lease, indices: Ints, slots: Ints) -> None:
         lease.slots[indices] = self._share(lease.node_past(int(indices[-1])), indices, slots)
@@ -231,16 +303,15 @@ class Cache:
         self._pool.pin(stored[stored != slots])
         return stored
 
-    def _hold(self, lease: Lease, reply: Ints, active: Ints, held: Ints) -> None:
-        history = lease.plan.history
-        index = max(history.segment_starts[-1], len(history) - _LOOSE_END_TOKENS, 1)
+    def _hold(self, lease: Lease, reply: Ints, active: Ints, checkpoints: Ints, held: Ints) -> None:
+        history, index = lease.plan.history, lease.anchor
         anchor = self._tree.ancestor_at(lease.end, index)
         anchor.locks += 1
         if anchor in self._holds:
             self._release_hold(anchor)
         mark = Mark(index, int(self._tree.index_of_slot[active[-1]]) + 1, *digests(history, lease.salt, [index]))
-        if len(lease.to_load):  # a part of a file must not hide the whole
-            active = active[:0]
+        # A part of a file must not hide the whole.
+        active = active[:0] if lease.is_loading else np.append(active, checkpoints)
         extents = [to_extents(slots, np.zeros_like(slots)) for slots in (held, active)]
         self._holds[anchor] = _Hold(extents[0], extents[1], mark, Ending.of(history, index, reply))
         self._pool.holds[held] += 1
@@ -257,11 +328,13 @@ class Cache:
         if not len(victims):
             self._release_oldest_hold()
             return
+        self.evicted_tokens += int(np.count_nonzero(self._tree.index_of_slot[victims] < FIRST_PART))
+        if self.state_slots:
+            victims = self._tree.with_whole_checkpoints(victims)
         if self.spill:
             self.spill.before_evicting(victims)
         self._tree.forget(victims)
         self._pool.free(victims)
-        self.evicted_tokens += len(victims)
 
     def _release_oldest_hold(self) -> None:
         anchor, hold = next(iter(self._holds.items()))
@@ -288,12 +361,18 @@ class Cache:
         pool, leases, nodes = self._pool, self._leases, list(self._tree.nodes())
         assert not any(len(lease.in_flight) for lease in leases), "a step is under way"
         replies = [lease.reply_slots for lease in leases]
-        assert (count([node.slots for node in nodes] + replies) == ~pool.is_free).all(), "a slot is leaked or doubled"
-        assert (count([lease.slots for lease in leases] + replies) == pool.pins).all()
+        recurrences = [lease.recurrence for lease in leases if lease.recurrence]
+        states = [node.checkpoint.slots for node in nodes if node.checkpoint]
+        states += [each.slots for each in recurrences if not each.is_checkpoint]
+        pinned_states = [slots for each in recurrences for slots in each.pinned()]
+        in_use = count([node.slots for node in nodes] + replies + states)
+        assert (in_use == ~pool.is_free).all(), "a slot is leaked or doubled"
+        assert (count([lease.slots for lease in leases] + replies + pinned_states) == pool.pins).all()
+        assert all(len(each.pinned()) < STATES_OF_A_REQUEST for each in recurrences), "the next state has no room"
         assert (count([lease.claimed for lease in leases]) == pool.claims).all()
         assert (count([slots_of(hold.held) for hold in self._holds.values()]) == pool.holds).all()
         assert not (pool.pins + pool.holds)[pool.is_free].any(), "an entry in use was evicted"
-        assert pool.pins.sum() == sum(lease.pinned_slots for lease in leases)
+        assert pool.pins.sum() == sum(lease.pinned_slots for lease in leases) + sum(map(len, pinned_states))
         assert pool.free_slots == pool.is_free.sum()
         assert pool.claimed_slots == np.count_nonzero(pool.claims)
         assert self._unreserved_slots() >= 0, "more room is promised than there is"

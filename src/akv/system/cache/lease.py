@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from akv.system.cache.checkpoints import Recurrence
 from akv.system.cache.history import View
 from akv.system.cache.plan import Plan, Usage
 from akv.system.cache.runs import Ints, to_extents
@@ -27,12 +28,13 @@ class Lease:
     """Made, advanced and closed by `Cache`, which owns every slot named here."""
 
     def __init__(
-        self, plan: Plan, usage: Usage, salt: str, path: list[Node], found: Ints, source: Source | None
+        self, plan: Plan, usage: Usage, salt: str, path: list[Node], found: Ints, source: Source | None, anchor: int
     ) -> None:
         self.plan = plan
         self.usage = usage
         self.salt = salt
         self.end = path[-1]  # of the history, in the tree
+        self.anchor = anchor  # the index up to which the next turn is expected to repeat it
         self._path = path
         self.source = source
         self.to_load = plan.read[found[plan.read] < 0]  # indices, to come from the source before anything is computed
@@ -46,7 +48,12 @@ class Lease:
         self.reply: list[int] = []  # generated tokens; all but the latest have entries
         self.reply_slots = np.empty(0, dtype=np.int64)  # the lease's own until it closes
         self.in_flight = np.empty(0, dtype=np.int64)  # allocated, and not yet written
+        self.recurrence: Recurrence | None = None  # if the model has recurrent layers
         self._view: View | None = None
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(len(self.to_load) or (self.recurrence and self.recurrence.to_load))
 
     @property
     def in_prefill(self) -> bool:

@@ -37,9 +37,10 @@ class Usage:
 class Plan:
     """Computes the active entries that are missing, and what those saw that is missing, transitively."""
 
-    def __init__(self, history: History, resident: np.ndarray) -> None:
+    def __init__(self, history: History, resident: np.ndarray, start: int | None = None) -> None:
+        """With recurrent layers it computes every token from `start` on, and all that those see must be resident."""
         self.history = history
-        self.compute = _missing_and_needed(history, resident)  # indices, ascending
+        self.compute = _missing_and_needed(history, resident) if start is None else np.arange(start, len(history))
 
         # An entry is needed until every computed token that comes before its drop is done.
         done_at_drop = np.searchsorted(self.compute, history.dropped_at)

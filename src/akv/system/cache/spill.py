@@ -16,6 +16,7 @@ from akv.system.cache.marks import Ending, Mark, longest_match
 from akv.system.cache.runs import Ints
 from akv.system.cache.spill_file import Reader, Storage, Writer
 from akv.system.cache.spill_folder import SpillFolder
+from akv.system.cache.tree import checkpoints_among
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,11 @@ class Source:
     @property
     def indices(self) -> Ints:
         return self.reader.indices[: np.searchsorted(self.reader.indices, self.shared_stop)]
+
+    def checkpoints(self, state_slots: int) -> list[int]:
+        """The indices of those that are the history's."""
+        indices = checkpoints_among(self.reader.indices, state_slots)
+        return [int(index) for index in indices if index <= self.shared_stop]
 
 
 class Spill:
@@ -117,7 +123,7 @@ class Spill:
             del self._writers[mark]
             self._marks.add(mark)
             self.folder.added(writer.path, writer.draft, writer.size_bytes)
-            self.spilled_tokens += len(writer.slots)
+            self.spilled_tokens += writer.tokens
             self._is_failing = False
 
     def _give_up(self, writer: Writer, error: Exception) -> None:

@@ -16,6 +16,7 @@ from safetensors import safe_open
 
 from akv.system.cache.marks import Ending
 from akv.system.cache.runs import Ints
+from akv.system.cache.tree import FIRST_PART
 
 FORMAT = "akv-spill-1"
 
@@ -40,6 +41,7 @@ class Writer:
 
     def __init__(self, path: Path, storage: Storage, ending: Ending, indices: Ints, slots: Ints) -> None:
         self.path, self.slots = path, slots
+        self.tokens = int(np.searchsorted(indices, FIRST_PART))  # the other slots are checkpoints'
         self.left = len(slots)  # `slots[:left]` are still to be written
         self._storage = storage
         self.draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.part")

@@ -13,11 +13,22 @@ from akv.system.cache.runs import Ints, common_length
 ABSENT = -1
 EVICTED = -2
 
+# The slots of a checkpoint have indices too, from here up, by which files know them.
+FIRST_PART = 1 << 48
+
 Key = str | Operation | int  # a salt, an operation, or the first of a run of tokens
 
 _NOTHING = np.empty(0, dtype=np.int64)
 _TOKEN_BYTES = 16
 _NODE_BYTES = 700  # with its arrays' headers, its dictionary and its key
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """The recurrent state after a node's last token."""
+
+    slots: Ints
+    is_fork: bool = False  # made because histories part there
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +42,7 @@ class Node:
     slots: Ints
     children: dict[Key, "Node"] = field(default_factory=dict, repr=False)
     locks: int = 0  # running requests and holds that refer to it
+    checkpoint: Checkpoint | None = None
 
     @property
     def stop_index(self) -> int:
@@ -122,10 +134,27 @@ class Tree:
         self.index_of_slot[stored] = indices
         return stored
 
+    def store_checkpoint(self, end: Node, index: int, slots: Ints) -> Checkpoint:
+        """Records a state on the path to `end`, unless the tree has it. It comes before the operations there."""
+        node = next(node for node in ancestry(self.ancestor_at(end, index)) if len(node.tokens))
+        if not node.checkpoint:
+            node.checkpoint = Checkpoint(slots)
+            self._node_of_slot[slots] = node
+            self.index_of_slot[slots] = parts_of(index, len(slots))
+        return node.checkpoint
+
+    def with_whole_checkpoints(self, slots: Ints) -> Ints:
+        is_part = self.index_of_slot[slots] >= FIRST_PART
+        nodes = dict.fromkeys(self._node_of_slot[slots[is_part]].tolist())
+        return np.concatenate([slots[~is_part], *(node.checkpoint.slots for node in nodes)])
+
     def forget(self, slots: Ints) -> None:
         nodes = self._node_of_slot[slots].tolist()
         for node, index in zip(nodes, self.index_of_slot[slots].tolist(), strict=True):
-            node.slots[index - node.first_index] = EVICTED
+            if index < FIRST_PART:
+                node.slots[index - node.first_index] = EVICTED
+            else:
+                node.checkpoint = None
         self._node_of_slot[slots] = None
         for node in dict.fromkeys(nodes):
             self.prune(node)
@@ -162,8 +191,18 @@ def resident_on_path(end: Node) -> Ints:
     return slots[slots >= 0]
 
 
+def parts_of(index: int, state_slots: int) -> Ints:
+    """The indices of the slots of the checkpoint at this index."""
+    return FIRST_PART + index * state_slots + np.arange(state_slots)
+
+
+def checkpoints_among(indices: Ints, state_slots: int) -> Ints:
+    """The inverse of `parts_of`, for ascending indices of entries and whole checkpoints."""
+    return (indices[indices >= FIRST_PART][::state_slots] - FIRST_PART) // state_slots
+
+
 def is_useful(node: Node) -> bool:
-    return bool(node.children or node.locks or (node.slots >= 0).any())
+    return bool(node.children or node.locks or node.checkpoint or (node.slots >= 0).any())
 
 
 def node_bytes(node: Node) -> int:

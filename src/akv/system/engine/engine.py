@@ -22,7 +22,7 @@ class Engine:
 
     def prepare(self, request: Request) -> Sequence:
         """Raises `TooLongError` for a request that could never run."""
-        sequence = Sequence(request, self.window, self.scheduler.cache.capacity, self.stop_tokens)
+        sequence = Sequence(request, self.window, self.scheduler.cache.most_tokens, self.stop_tokens)
         tokens = sequence.history.tokens
         if tokens.min() < 0 or tokens.max() >= self.vocabulary:
             raise ValueError(f"the prompt has a token outside the model's vocabulary of {self.vocabulary}")

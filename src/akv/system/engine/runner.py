@@ -7,6 +7,7 @@ import numpy as np
 from akv.system.engine.sampling import Logits
 from akv.system.engine.scheduler import Work
 from akv.system.kernels import Ints, Layout
+from akv.system.kernels.layout import Carry
 
 # (tokens [rows], positions [rows], layout, the rows whose logits are wanted, ascending) -> [wanted, vocabulary]
 Forward = Callable[[Ints, Ints, Layout, Ints], Logits]
@@ -15,13 +16,19 @@ Forward = Callable[[Ints, Ints, Layout, Ints], Logits]
 def run(forward: Forward, batch: list[Work]) -> Logits:
     segments = [rows for work in batch for rows in work.rows]
     positions = np.concatenate([rows.positions for rows in segments])
+    row_counts = [sum(len(rows.slots) for rows in work.rows) for work in batch]
     layout = Layout(
         slots=np.concatenate([rows.slots for rows in segments]),
         segments=np.array([(len(rows.slots), len(rows.extents)) for rows in segments]),
         extents=np.concatenate([rows.extents for rows in segments]),
         positions=positions,
+        carries=[
+            Carry(count, work.recurrence.slots, work.recurrence.in_flight)
+            for work, count in zip(batch, row_counts, strict=True)
+            if work.recurrence
+        ],
     )
-    last_rows = np.cumsum([sum(len(rows.slots) for rows in work.rows) for work in batch]) - 1
+    last_rows = np.cumsum(row_counts) - 1
     return forward(
         np.concatenate([rows.tokens for rows in segments]),
         positions,

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from akv.system.cache import Cache, Lease, Rows, Wait
+from akv.system.cache import Cache, Lease, Recurrence, Rows, Wait
 from akv.system.engine.sampling import Logits
 from akv.system.engine.sequence import Sequence
 from akv.system.request import Update
@@ -16,6 +16,7 @@ class Work:
     sequence: Sequence
     rows: list[Rows]
     samples: bool  # its last row gives the next token
+    recurrence: Recurrence | None = None
 
 
 class Scheduler:
@@ -42,7 +43,7 @@ class Scheduler:
             if not (limit_tokens := shares.get(lease, 0) if lease.in_prefill else 1):
                 continue
             if rows := self.cache.take(lease, limit_tokens):
-                batch.append(Work(sequence, rows, samples=len(lease.in_flight) == lease.pending_tokens))
+                batch.append(Work(sequence, rows, len(lease.in_flight) == lease.pending_tokens, lease.recurrence))
             else:
                 self.pauses += 1
                 self._requeue(sequence)
@@ -73,7 +74,7 @@ class Scheduler:
                 continue
             self._waits.pop(sequence, None)
             output_tokens = min(sequence.tokens_left, self._output_allowance_tokens)
-            match self.cache.open(sequence.history, sequence.salt, output_tokens):
+            match self.cache.open(sequence.history, sequence.salt, output_tokens, sequence.replied_tokens):
                 case Lease() as lease:
                     self.waiting.remove(sequence)
                     self.running[sequence] = lease
@@ -87,14 +88,14 @@ class Scheduler:
         if not (spill := self.cache.spill):
             return
         spill.advance()
-        loading = {sequence: lease for sequence, lease in self.running.items() if len(lease.to_load)}
+        loading = {sequence: lease for sequence, lease in self.running.items() if lease.is_loading}
         for sequence, lease in loading.items():
             if not self.cache.load(lease, -(-spill.step_tokens // len(loading))):
                 self._requeue(sequence)
 
     def _shares(self) -> dict[Lease, int]:
         """Half of the chunk is the oldest prompt's, so that none starves. The rest goes to those nearest their end."""
-        ready = [lease for lease in self.running.values() if lease.in_prefill and not len(lease.to_load)]
+        ready = [lease for lease in self.running.values() if lease.in_prefill and not lease.is_loading]
         goals = [(lease.pending_tokens, lease) for lease in ready]
         shares = dict.fromkeys(ready, 0)
         goals += [(wait.tokens_left, wait.lease) for wait in self._waits.values() if wait.lease in shares]

@@ -11,6 +11,7 @@ class Sequence:
     def __init__(self, request: Request, window: int, capacity: int, stop_tokens: frozenset[int]) -> None:
         self.salt = request.salt
         self.history = history = History(request.tokens, request.operations)
+        self.replied_tokens = 0  # at the end of the history, after a pause
         self._sampling = request.sampling
         self._sampler = Sampler(request.sampling, request.guide)
         self._stop_tokens = frozenset() if request.sampling.ignore_eos else stop_tokens
@@ -41,4 +42,5 @@ class Sequence:
     def absorb(self, reply: list[int]) -> None:
         """Makes the reply so far part of the history, from which a paused sequence is restored like any other."""
         if reply:
+            self.replied_tokens += len(reply)
             self.history = History(np.append(self.history.tokens, reply), self.history.operations)

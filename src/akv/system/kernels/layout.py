@@ -1,6 +1,6 @@
 """What every attention kernel is told: the model's shape once, and a batch's layout at each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +36,15 @@ class AttentionShape:
 
 
 @dataclass(frozen=True, slots=True)
+class Carry:
+    """A sequence's consecutive rows, and the slots of its recurrent state before them (none at its start) and after."""
+
+    rows: int
+    before: Ints
+    after: Ints
+
+
+@dataclass(frozen=True, slots=True)
 class Layout:
     """A batch's rows, cut into segments. A row attends to its segment's extents, which end with the segment's rows."""
 
@@ -43,3 +52,4 @@ class Layout:
     segments: Ints  # [segments, 2]: how many rows and how many extents each has
     extents: Ints  # [extents, 3]: first slot, length, and how far its keys have moved since they were computed
     positions: Ints | None = None  # [rows]: only sliding windows need them
+    carries: Sequence[Carry] = ()  # for each sequence in turn: only recurrent layers need them
