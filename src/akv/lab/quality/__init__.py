@@ -1,0 +1,1 @@
+"""What a policy costs in quality: a proxy from recorded replies, and a small live task."""
