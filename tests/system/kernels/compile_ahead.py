@@ -1,6 +1,6 @@
 """Compiles, for a GPU that need not be here, the launches that the engine would make, and prints what each needs.
 
-python tests/system/gpu/compile_ahead.py CAPABILITY DTYPE:HEAD_SIZE ...
+python tests/system/kernels/compile_ahead.py CAPABILITY DTYPE:HEAD_SIZE[:SOFTCAP] ...
 """
 
 import json
@@ -50,11 +50,12 @@ def main(capability, *cases):
 
     triton.JITFunction.run = compile_only
     for case in cases:
-        dtype, head_dim = getattr(torch, case.split(":")[0]), int(case.split(":")[1])
+        name, size, *cap = case.split(":")
+        dtype, head_dim, softcap = getattr(torch, name), int(size), float(*cap)
         for layer, (capacity, rows) in enumerate(
             [(4000, 100), (4095, 32)]
         ):  # neither may call for a compilation of its own
-            shape = AttentionShape(2, 32, 8, head_dim, np.ones(head_dim // 2))
+            shape = AttentionShape(2, 32, 8, head_dim, np.ones(head_dim // 2), softcap=softcap or None)
             attention = TritonAttention(shape, capacity, dtype, torch.device("cpu"), 132, SHARED_BYTES[target.arch])
             layout = Layout(np.arange(rows + 1), np.array([(1, 1), (rows, 1)]), np.array([(0, 3000, 0)] * 2))
             queries, keys, values = torch.zeros(rows + 1, 48, head_dim, dtype=dtype).split([32, 8, 8], dim=1)

@@ -10,76 +10,33 @@ import numpy as np
 import pytest
 import torch
 
-from akv.system.kernels import AttentionShape, Layout, TritonAttention, triton_pieces
+from akv.system.kernels import AttentionShape, Layout, TorchAttention, TritonAttention, triton_pieces
+from tests.system.kernels.obvious import gapped_positions, layout_over, obvious, shape_for
 
 STORED, CAPACITY = 300, 1000
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-def shape_for(heads, kv_heads, head_dim):
-    return AttentionShape(2, heads, kv_heads, head_dim, 10000.0 ** -np.linspace(0, 1, head_dim // 2))
-
-
-def random_layout(random, row_counts, computed_at):
-    """Each segment sees stored extents, moved by any distance, with gaps between them, and then its own rows."""
-    slots, positions, segments, extents = [], [], [], []
-    for rows in row_counts:
-        position, first_extent = 0, len(extents)
-        for length in [] if rows == 2 else random.permutation([1, 2, 16, 70]):
-            first = random.integers(STORED - length)
-            shift = position + random.choice([0, 9]) - computed_at[first]
-            extents.append((first, length, shift))
-            position = computed_at[first + length - 1] + shift + 1
-        first, cut = STORED + len(slots), rows // 2
-        own = [(first + rows - cut, cut, 0), (first, rows - cut, 0)][cut == 0 :]
-        slots += [start + i for start, length, _ in own for i in range(length)]
-        positions += range(position, position + rows)
-        extents += own
-        segments.append((rows, len(extents) - first_extent))
-    computed_at[slots] = positions
-    return Layout(*map(np.array, (slots, segments, extents, positions)))
-
-
-def obvious(shape, layout, queries, keys, values, computed_at, scale, window, sinks):
-    """One row at a time, in float64, turning the keys. `keys`, `values` and `computed_at` are by slot."""
-    out, extents, sharing = [], iter(layout.extents.tolist()), shape.heads // shape.kv_heads
-    for rows, count in layout.segments:
-        seen = [(first + i, shift) for first, n, shift in (next(extents) for _ in range(count)) for i in range(n)]
-        slots, shifts = torch.tensor(seen).T
-        positions = torch.from_numpy(computed_at)[slots] + shifts
-        angles = shifts[:, None, None] * torch.from_numpy(shape.frequencies)
-        turned = torch.complex(*keys[slots].double().chunk(2, dim=-1)) * torch.exp(1j * angles)
-        k = torch.cat([turned.real, turned.imag], dim=-1).repeat_interleave(sharing, dim=1)
-        v = values[slots].double().repeat_interleave(sharing, dim=1)
-        for own in range(len(seen) - rows, len(seen)):
-            distances = positions[own] - positions
-            visible = (distances >= 0) & (distances < (window or 10**9))
-            scores = scale * (k[visible] * queries[len(out)]).sum(-1)
-            weights = torch.cat([scores, sinks[None]]).softmax(0)[:-1]
-            out.append((weights[..., None] * v[visible]).sum(0))
-    return torch.stack(out).float()
-
-
-def check(gpu, sizes, row_counts, dtype=torch.float32, sharpness=1, window=None, has_sinks=False):
+def check(gpu, sizes, row_counts, dtype=torch.float32, sharpness=1, **options):
     random, generator = np.random.default_rng(sizes), torch.Generator().manual_seed(0)
-    shape, scale = shape_for(*sizes), sharpness * sizes[2] ** -0.5
+    shape, scale = shape_for(*sizes, **options), sharpness * sizes[2] ** -0.5
     queries = torch.randn(CAPACITY, shape.heads, shape.head_dim, generator=generator).to(dtype)
     keys, values = torch.randn(2, CAPACITY, shape.kv_heads, shape.head_dim, generator=generator).to(dtype)
-    sinks = 3 * torch.randn(2, shape.heads, generator=generator) if has_sinks else None
-    features = {"windows": [None, window], "sinks": sinks}
-    attention = TritonAttention(shape, CAPACITY, dtype, gpu.device, 24, gpu.shared_bytes, **features)
-    # Far out, so that shifts are large, and with gaps, since neighbouring slots need not hold neighbouring positions.
-    computed_at = 3_000_000 + random.choice([1, 1, 1, 4], CAPACITY).cumsum()
+    attention = TritonAttention(shape, CAPACITY, dtype, gpu.device, 24, gpu.shared_bytes)
+    computed_at, slots = gapped_positions(random, CAPACITY), np.arange(STORED)
 
+    # The stored entries arrive as bytes, as they do from the spill.
+    earlier = TorchAttention(shape, STORED, dtype)
+    fill = Layout(slots, np.array([(STORED, 1)]), np.array([(0, STORED, 0)]), computed_at[slots])
+    earlier.bind(fill)(1, queries[slots], keys[slots], values[slots], scale)
     attention._entries.fill_(torch.nan)  # as memory that was never written may be
-    attention._entries[1, :, :, :STORED] = torch.stack([keys, values])[:, :STORED].transpose(1, 2)
-    attention._computed_at[:STORED] = computed_at[:STORED]
-    layout = random_layout(random, row_counts, computed_at)
+    attention.storage().write(slots, earlier.storage().read(slots))
+
+    batch = [(rows, [] if rows == 2 else random.permutation([1, 2, 16, 70])) for rows in row_counts]
+    layout = layout_over(random, STORED, batch, computed_at)
     inputs = [tensor[layout.slots] for tensor in (queries, keys, values)]
     got = attention.bind(layout)(1, *(tensor.to(gpu.device) for tensor in inputs), scale)
-
-    sinks = sinks[1] if has_sinks else torch.full([shape.heads], -torch.inf)
-    expected = obvious(shape, layout, inputs[0], keys, values, computed_at, scale, window, sinks)
+    expected = obvious(shape, layout, 1, inputs[0], keys, values, computed_at, scale)
     torch.testing.assert_close(got.float().cpu(), expected, atol=TOLERANCES[dtype] * sharpness, rtol=0)
     return attention.plan(layout)
 
@@ -102,18 +59,24 @@ def test_sixteen_bit_entries(gpu):
     check(gpu, (4, 1, 128), [1, 40], torch.float16)  # the interpreter cannot multiply bfloat16
 
 
-@pytest.mark.parametrize(("window", "has_sinks"), [(1, False), (13, True), (90, False), (None, True)])
+@pytest.mark.parametrize(("window", "has_sinks"), [(1, False), (13, True), (90, True), (None, True)])
 def test_windows_look_back_over_current_positions_and_a_sink_counts_once(gpu, window, has_sinks):
     tables = check(gpu, (2, 1, 16), [1, 1, 20], window=window, has_sinks=has_sinks)
-    assert len(tables["merges None decode"]) > 0
-    assert len(tables["merges None prefill"]) > 0
+    if window in (90, None):
+        assert len(tables["merges decode"]) > 0
+        assert len(tables["merges prefill"]) > 0
+
+
+@pytest.mark.parametrize(("softcap", "sharpness"), [(50.0, 1), (2.0, 1), (2.0, 60)])
+def test_scores_are_capped_before_they_are_masked_and_a_sink_is_not(gpu, softcap, sharpness):
+    check(gpu, (2, 1, 16), [1, 10], sharpness=sharpness, window=30, softcap=softcap, has_sinks=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("sizes", [(32, 8, 128), (9, 3, 64), (28, 4, 128), (8, 8, 96), (8, 2, 256)])
+@pytest.mark.parametrize("sizes", [(32, 8, 128), (9, 3, 64), (28, 4, 128), (8, 8, 96), (8, 2, 256), (8, 2, 512)])
 def test_the_shapes_of_real_models(real_gpu, sizes, dtype):
     check(real_gpu, sizes, [1, 1, 3, 500, 1, 40], dtype)
-    check(real_gpu, sizes, [1, 40], dtype, window=50, has_sinks=True)
+    check(real_gpu, sizes, [1, 40], dtype, window=50, softcap=5.0, has_sinks=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped and not reserved")
@@ -136,7 +99,7 @@ def test_slots_more_than_four_billion_elements_into_the_cache(interpreter, monke
 
 def test_it_compiles_for_hopper_once_a_form_and_fits_its_shared_memory():
     pytest.importorskip("triton")
-    cases = ["bfloat16:64", "bfloat16:128", "float32:64", "float32:128"]
+    cases = ["bfloat16:64", "bfloat16:128", "float32:64", "float32:128", "bfloat16:512:50"]
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), "90", *cases]
     kernels = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
     assert [kernel["kernel"] for kernel in kernels] == ["attend", "merge", "attend"] * len(cases)

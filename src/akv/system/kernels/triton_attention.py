@@ -1,7 +1,7 @@
 """Attention over extents on a GPU: the host plans a step as tables of integers, and the device does the rest."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,8 @@ import torch
 
 from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout
 from akv.system.kernels.storage import Storage
-from akv.system.kernels.triton_pieces import MOST_SHARES, cut, number_extents, visible_keys, within_window
+from akv.system.kernels.triton_pieces import MOST_SHARES, cut, number_extents, visible_keys
+from akv.system.kernels.window import Window
 
 _LOG2_E = math.log2(math.e)
 
@@ -27,8 +28,6 @@ class _Form:
 
 
 class TritonAttention:
-    """`windows` has, for each layer, how many positions a row sees, or None. `sinks` is [layers, heads]."""
-
     def __init__(
         self,
         shape: AttentionShape,
@@ -37,9 +36,6 @@ class TritonAttention:
         device: torch.device,
         processors: int,
         shared_bytes: int = 99 * 1024,  # of a processor: the least that a supported GPU has
-        *,
-        windows: Sequence[int | None] | None = None,
-        sinks: torch.Tensor | None = None,
     ) -> None:
         from akv.system.kernels import triton_kernels  # here, since only a GPU needs Triton
 
@@ -50,11 +46,10 @@ class TritonAttention:
         self._block_dim = _block(shape.head_dim)
         self._decode, self._prefill = _forms(self._group, self._block_dim, dtype, shared_bytes)
         self._programs = -(-2 * processors // shape.kv_heads)  # for each key head
-        self._windows = list(windows or [None] * shape.layers)
-        self._computed_at = np.zeros(capacity + 1, dtype=np.int64)
+        self._window = Window(shape.window, capacity + 1) if shape.window else None
 
-        sinks = torch.full((shape.layers, shape.heads), -torch.inf) if sinks is None else sinks
-        self._sinks = [row.to(device, torch.float32) * _LOG2_E for row in sinks.detach()]
+        sinks = np.full((shape.layers, shape.heads), -np.inf) if shape.sinks is None else shape.sinks
+        self._sinks = [torch.tensor(row * _LOG2_E, dtype=torch.float32, device=device) for row in sinks]
         self._frequencies = torch.from_numpy(shape.frequencies).to(device)
         entries = (shape.layers, 2, shape.kv_heads, capacity + 1, shape.head_dim)
         self._entries = torch.empty(entries, dtype=dtype, device=device)
@@ -65,29 +60,24 @@ class TritonAttention:
         ]
 
     def storage(self) -> Storage:
-        assert not any(self._windows), "an entry's position would have to go with it"
-        return Storage(self._entries, "plain")
+        return Storage(self._entries, "plain", self._window)
 
     def bind(self, layout: Layout) -> Attend:
         return self.bind_tables({name: torch.tensor(t, device=self.device) for name, t in self.plan(layout).items()})
 
     def plan(self, layout: Layout) -> dict[str, Ints]:
+        layout, passed = self._window.narrow(layout) if self._window else (layout, 0)
         extents = number_extents(layout)
-        tables = {"slots": layout.slots, "extents": extents}
+        visible = visible_keys(layout, extents)
+        visible[:, 0] += passed
+        tables = {"slots": layout.slots, "extents": extents, "visible": visible}
         rows = layout.segments[:, 0]
         is_short = rows <= self._decode.queries // self._group
-        for window in set(self._windows):
-            visible = visible_keys(layout, extents)
-            if window:
-                assert layout.positions is not None
-                self._computed_at[layout.slots] = layout.positions
-                visible = within_window(visible, extents, self._computed_at, window)
-            tables[f"visible {window}"] = visible
-            for form, chosen in ((self._decode, is_short), (self._prefill, ~is_short)):
-                if chosen.any():
-                    first_rows, tile_rows = (rows.cumsum() - rows)[chosen], form.queries // self._group
-                    pieces, merges = cut(first_rows, rows[chosen], visible, extents, tile_rows, self._programs)
-                    tables[f"pieces {window} {form.name}"], tables[f"merges {window} {form.name}"] = pieces, merges
+        for form, chosen in ((self._decode, is_short), (self._prefill, ~is_short)):
+            if chosen.any():
+                first_rows, tile_rows = (rows.cumsum() - rows)[chosen], form.queries // self._group
+                pieces, merges = cut(first_rows, rows[chosen], visible, extents, tile_rows, self._programs)
+                tables[f"pieces {form.name}"], tables[f"merges {form.name}"] = pieces, merges
         return tables
 
     def plan_fixed(self, layout: Layout, most_extents: int) -> dict[str, Ints]:
@@ -115,14 +105,14 @@ class TritonAttention:
         values: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
-        shape, window, entries = self.shape, self._windows[layer], self._entries[layer].unbind()
+        shape, entries = self.shape, self._entries[layer].unbind()
         for stored, new in zip(entries, (keys, values), strict=True):
             stored.index_copy_(1, tables["slots"], new.transpose(0, 1))
         queries = queries.contiguous()
         out = torch.empty_like(queries)
         fixed = {"HEADS": shape.heads, "DIM": shape.head_dim, "BLOCK_DIM": self._block_dim, "enable_fp_fusion": True}
         for form in (self._decode, self._prefill):
-            if (pieces := tables.get(f"pieces {window} {form.name}")) is None:
+            if (pieces := tables.get(f"pieces {form.name}")) is None:
                 continue
             self._kernels.attend[shape.kv_heads, len(pieces)](
                 queries,
@@ -131,21 +121,27 @@ class TritonAttention:
                 *self._partials,
                 pieces,
                 tables["extents"],
-                tables[f"visible {window}"],
+                tables["visible"],
                 turns,
                 self._sinks[layer],
                 float(scale) * _LOG2_E,
                 self.spare_slot + 1,
                 GROUP=self._group,
+                CAP=(shape.softcap or 0) * _LOG2_E,
                 BLOCK_QUERIES=form.queries,
                 BLOCK_KEYS=form.keys,
                 num_warps=form.warps,
                 num_stages=form.stages,
                 **fixed,
             )
-            if len(merges := tables[f"merges {window} {form.name}"]):
+            if len(merges := tables[f"merges {form.name}"]):
                 self._kernels.merge[shape.heads, len(merges)](
-                    out, *self._partials, merges, BLOCK_SHARES=MOST_SHARES, **fixed
+                    out,
+                    *self._partials,
+                    merges,
+                    BLOCK_SHARES=MOST_SHARES,
+                    num_warps=max(4, self._block_dim // 64),
+                    **fixed,
                 )
         return out
 
@@ -154,8 +150,8 @@ def _forms(group: int, block_dim: int, dtype: torch.dtype, shared_bytes: int) ->
     """For decode and for prefill."""
     least = _block(group)
     if dtype == torch.float32:  # without tensor cores, which would round it
-        return _Form("decode", least, 16, 4, 2), _Form("prefill", max(least, 32), 16, 8, 2)
-    keys = 64 if block_dim <= 128 else 32
+        return _Form("decode", least, 16, 4, 2), _Form("prefill", max(least, min(32, 8192 // block_dim)), 16, 8, 2)
+    keys = min(64, 8192 // block_dim)
     stages = 3 if shared_bytes >= 2**17 else 2
     return _Form("decode", least, keys, 4, 3), _Form("prefill", max(least, 2 * keys), keys, 8, stages)
 

@@ -26,6 +26,7 @@ def attend(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads that share a key head
     DIM: tl.constexpr,
+    CAP: tl.constexpr,  # that scores approach and never pass; or 0
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -83,6 +84,8 @@ def attend(
             block_keys = tl.load(keys + offset + entry_offset, mask=is_entry, other=0.0)
             block_values = tl.load(values + offset + entry_offset, mask=is_entry, other=0.0)
             scores = tl.dot(turned, tl.trans(block_keys), input_precision="ieee") * scale
+            if CAP > 0:
+                scores = CAP * _tanh(scores * (1 / CAP))
             if (block < common_start) | (block + BLOCK_KEYS > tl.minimum(stop, common_stop)):
                 number = (block + key)[None, :]
                 seen = (number >= row_start[:, None]) & (number < tl.minimum(row_stop, stop)[:, None])
@@ -102,6 +105,14 @@ def attend(
     else:
         result = sums / tl.where(is_row, total, 1.0)[:, None]
         tl.store(out + query_offset + dim[None, :], result.to(out.dtype.element_ty), mask=is_query)
+
+
+@triton.jit
+def _tanh(x):
+    """The interpreter has none. Near 0 it is a series, since the quotient would lose its digits there."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return tl.where(square < 0.09, series, 1 - 2 / (1 + tl.exp2(tl.minimum(x * 2.8853900817779268, 64.0))))
 
 
 @triton.jit

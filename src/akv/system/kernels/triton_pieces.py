@@ -27,15 +27,6 @@ def visible_keys(layout: Layout, extents: Ints) -> Ints:
     return np.column_stack([starts.repeat(rows), stop_minus_row.repeat(rows) + np.arange(rows.sum())])
 
 
-def within_window(visible: Ints, extents: Ints, computed_at: Ints, window: int) -> Ints:
-    """Narrows each row's keys to the last `window` current positions. `computed_at` is the position by slot."""
-    first_slots, starts, stops, shifts = extents.T
-    slots = (first_slots - starts).repeat(stops - starts) + np.arange(stops[-1])
-    positions = computed_at[slots] + shifts.repeat(stops - starts)  # ascending within a segment
-    firsts = [start + positions[start:stop].searchsorted(positions[stop - 1] - window + 1) for start, stop in visible]
-    return np.column_stack([firsts, visible[:, 1]])
-
-
 def cut(first_rows: Ints, rows: Ints, visible: Ints, extents: Ints, tile_rows: int, programs: int) -> tuple[Ints, Ints]:
     """The pieces of some segments, and the merges of the rows whose keys are shared out. A row of zeros is no work.
 
