@@ -15,6 +15,7 @@ import torch
 from obvious import gapped_positions, layout_over, shape_for
 
 from akv.system.kernels import AttentionShape, Layout, Library, NativeAttention, NativeDecoder, NativeLinear
+from akv.system.kernels.native_experts import _Projection
 
 EARLIER_SLOTS = 700
 BATCHES = ([1], [1, 1, 1], [2, 3, 5], [17], [1, 67, 4, 1])
@@ -27,6 +28,13 @@ def linear(library, rows, outputs, inputs):
         torch.randn(rows, inputs),
     )
     return NativeLinear(library, weight, bias)(x)
+
+
+def experts(library, rows, outputs, inputs):
+    module = Module(up=torch.randn(3, outputs, inputs), up_bias=torch.randn(3, outputs), is_transposed=False)
+    module.has_bias = rows % 2
+    choices = torch.randint(-1, 4, (rows, 2))  # some of no expert
+    return _Projection(library, module, "up")(torch.randn(rows, inputs), choices, 2)
 
 
 def attention(library, row_counts, heads, kv_heads, head_dim):
@@ -104,6 +112,8 @@ def cases():
         sizes = [(1, 1), (3, 5), (17, 63), (33, 65), (64, 128), (70, 193), (5, 1031)]
         for rows, size in itertools.product((1, 2, 3, 5, 7, 13, 67), sizes):
             yield linear, quantize, (rows, *size)
+        for rows, size in itertools.product((0, 1, 5, 150), sizes[::2]):
+            yield experts, quantize, (rows, *size)
         models = [(1, 1, 2, 3, 1, 1), (3, 1, 6, 17, 33, 35), (4, 2, 34, 65, 70, 131)]
         for row_counts, model in itertools.product(BATCHES, models):
             yield decoder, quantize, (row_counts, *model)

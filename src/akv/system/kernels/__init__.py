@@ -5,6 +5,7 @@ from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout
 from akv.system.kernels.library import Library
 from akv.system.kernels.native_attention import NativeAttention
 from akv.system.kernels.native_decoder import NativeDecoder
+from akv.system.kernels.native_experts import use_native_experts
 from akv.system.kernels.native_linear import NativeLinear
 from akv.system.kernels.storage import Storage
 from akv.system.kernels.torch_attention import TorchAttention, rotate
@@ -24,4 +25,5 @@ __all__ = [
     "TorchAttention",
     "TritonAttention",
     "rotate",
+    "use_native_experts",
 ]

@@ -64,6 +64,7 @@ _SIGNATURES = {
     "akv_packed_bytes": (c_int64, (c_int64, c_int64, c_int64)),
     "akv_pack": (None, (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)),
     "akv_linear": (None, (c_void_p, POINTER(CLinear), c_void_p, c_int64, c_void_p)),
+    "akv_experts": (None, (c_void_p, POINTER(CLinear), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p)),
     "akv_attend": (None, (c_void_p, *_BATCH, c_int64, c_void_p, c_void_p, c_void_p, c_double, c_void_p)),
     "akv_decode": (None, (c_void_p, POINTER(CDecoder), *_BATCH, c_void_p, c_void_p, c_void_p, c_int64, c_void_p)),
 }

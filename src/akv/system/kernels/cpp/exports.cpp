@@ -1,5 +1,6 @@
 // The functions that Python calls. library.py mirrors their signatures and the structures they take.
 #include "decoder.h"
+#include "experts.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -32,6 +33,12 @@ void akv_pack(Threads* threads, const Stored* weight, Int outputs, Int inputs, I
 
 void akv_linear(Threads* threads, const Linear* linear, const float* x, Int rows, float* y) {
     apply_linear(*threads, *linear, {}, x, linear->inputs, rows, Output::kSet, y, linear->outputs);
+}
+
+void akv_experts(Threads* threads, const Linear* experts, Int expert_count, const Int* choices, Int choice_count,
+                 const float* x, Int choices_per_row, float* y) {
+    auto apply = experts->is_int8 ? apply_experts<Int8Panels> : apply_experts<StoredPanels>;
+    apply(*threads, experts, expert_count, choices, choice_count, x, choices_per_row, y);
 }
 
 void akv_attend(Threads* threads, const Entries* entries, const Layout* layout, Int layer, const float* queries,

@@ -74,6 +74,9 @@ inline void write_tile(const Linear& linear, Int panel, const Floats (*totals)[2
 // Only a few heights of tile are compiled, since users wait for the compiler. The rest are padded with zeros.
 constexpr Int tile_height(Int rows) { return rows <= 2 ? rows : std::min<Int>(round_up(rows, 4), kTileRows); }
 
+// A block of rows stays in the second-level cache while the panels pass by it.
+constexpr Int block_tiles(Int tile_words) { return std::max<Int>(4, 64 * 1024 / tile_words); }
+
 template <class Panels, int kRows = 1>
 void multiply_tile(const Linear& linear, Int panel, const float* x, Int rows, Floats (*totals)[2]) {
     if constexpr (kRows < kTileRows) {
@@ -97,8 +100,7 @@ void apply_panels(Threads& threads, const Linear& linear, const Norm& norm, cons
                              packed + tile * tile_words + row * Panels::kChunkWords);
     });
 
-    // A block of rows stays in the second-level cache while the panels pass by it.
-    Int blocks = divide_up(tiles, std::max<Int>(4, 64 * 1024 / tile_words));
+    Int blocks = divide_up(tiles, block_tiles(tile_words));
     Int panels = divide_up(linear.outputs, kPair);
     threads.for_each(blocks * panels, [&](Int item) {
         Int block = item / panels;

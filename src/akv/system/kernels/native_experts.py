@@ -1,0 +1,77 @@
+"""A mixture of experts on the native linear kernel, for any module that follows Transformers' experts interface."""
+
+from typing import Any
+
+import torch
+
+from akv.system.kernels.library import CLinear, Library
+from akv.system.kernels.native_linear import NativeLinear
+from akv.system.kernels.native_memory import return_freed_memory
+
+
+def use_native_experts(model: torch.nn.Module, library: Library) -> None:
+    """Takes the experts' weights from the model, one tensor at a time. Forms that it does not know stay on torch."""
+    for module in model.modules():
+        if _is_known(module):
+            # The module stays, since its gating differs from family to family.
+            module.forward = _Experts(library, module).forward
+    return_freed_memory()
+
+
+def _is_known(module: Any) -> bool:
+    if not getattr(module, "has_gate", False) or not hasattr(type(module).forward, "__wrapped__"):
+        return False  # the interface sets that flag, and wraps the forward that it may stand in for
+    names = {"gate_up_proj", "down_proj"} | ({"gate_up_proj_bias", "down_proj_bias"} if module.has_bias else set())
+    tensors = module.state_dict()
+    is_plain = all(tensor.dtype in (torch.bfloat16, torch.float32) for tensor in tensors.values())
+    return is_plain and tensors.keys() == names and not module.has_post_expert_norm
+
+
+class _Experts:
+    def __init__(self, library: Library, module: Any) -> None:
+        self._gate_up = _Projection(library, module, "gate_up_proj")
+        self._gate = module._apply_gate
+        self._down = _Projection(library, module, "down_proj")
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,  # [rows, hidden]
+        top_k_index: torch.Tensor,  # [rows, choices of a row]
+        top_k_weights: torch.Tensor,
+    ) -> torch.Tensor:
+        rows, count = top_k_index.shape
+        choices = top_k_index.long().contiguous()
+        outputs = self._down(self._gate(self._gate_up(hidden_states, choices, count)), choices, 1)
+        mixed = top_k_weights.float()[:, None] @ outputs.unflatten(0, (rows, count))
+        return mixed[:, 0].to(hidden_states.dtype)
+
+
+class _Projection:
+    """One linear layer for each expert."""
+
+    def __init__(self, library: Library, module: Any, name: str) -> None:
+        weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
+        biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
+        self._library = library
+        self._linears = [NativeLinear(library, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        self._c = (CLinear * len(weights))(*(linear.c for linear in self._linears))
+        delattr(module, name)
+        if module.has_bias:
+            delattr(module, f"{name}_bias")
+
+    def __call__(self, x: torch.Tensor, choices: torch.Tensor, choices_per_row: int) -> torch.Tensor:
+        """[choices, outputs], in float32."""
+        count, library = choices.numel(), self._library
+        x = x.float().reshape(count // choices_per_row, self._c[0].inputs).contiguous()
+        y = torch.empty(count, self._c[0].outputs)
+        library.c.akv_experts(
+            library.threads,
+            self._c,
+            len(self._c),
+            choices.data_ptr(),
+            count,
+            x.data_ptr(),
+            choices_per_row,
+            y.data_ptr(),
+        )
+        return y
