@@ -1,21 +1,35 @@
 """`akv check`: checks that anyone can repeat, one subcommand each."""
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
 
 from akv.cli.errors import CommandError
 
-SUMMARY = "Check a server, or what this client sends."
-EXTRA = None
+SUMMARY = "Check a model, a server, or what this client sends."
 
 _WIRE = "Run the lifecycle published for akv-agent 0.2.0 on this client, and compare what it sends. Needs no server."
 _SERVER = "Test from outside that a server drops and repositions exactly. It fills the cache: use an idle server."
+_MODEL = "Say whether the embedded engine runs a model exactly, and whether it fits here. Downloads no weights."
+
+
+def _extra(arguments: argparse.Namespace) -> str | None:
+    return "system" if arguments.check is _check_model else None
+
+
+EXTRA = _extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     checks = parser.add_subparsers(required=True, metavar="CHECK")
+    model = checks.add_parser("model", help=_MODEL, description=_MODEL)
+    model.add_argument("model", metavar="NAME", help="a Hugging Face name, a folder, a config.json or a GGUF file")
+    model.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="as for akv serve")
+    model.add_argument("--quantize", choices=("int8",), help="as for akv serve")
+    model.add_argument("--json", action="store_true", help="print the report as JSON instead of text")
+    model.set_defaults(check=_check_model)
     server = checks.add_parser("server", help=_SERVER, description=_SERVER)
     server.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     server.add_argument(
@@ -32,6 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     arguments.check(arguments)
     return 0
+
+
+def _check_model(arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from akv.system.engine.verdict import check_model
+    from akv.system.engine.verdict_text import to_text
+
+    verdict = check_model(arguments.model, arguments.dtype, arguments.quantize)
+    if arguments.json:
+        print(json.dumps({"ok": verdict.reason is None} | dataclasses.asdict(verdict), indent=2))
+    elif verdict.weights:
+        print(to_text(verdict), flush=True)
+    if verdict.reason:
+        raise CommandError(verdict.reason)
 
 
 def _check_server(arguments: argparse.Namespace) -> None:

@@ -127,15 +127,10 @@ def _load_tensor_files(model: str, dtype: torch.dtype) -> Any:
 
 
 def _load_gguf(header: gguf.Header, dtype: torch.dtype) -> Any:
-    config = unquantized(gguf_config.config_of(header))
-    if header.architecture in gguf_config.MODEL_TYPES:
-        from akv.system.engine.gguf_weights import widened_tensors  # here, since only this needs the gguf package
+    from akv.system.engine.gguf_weights import widened_tensors  # here, since only this needs the gguf package
 
-        return _fill(None, config, dtype, state_dict=widened_tensors(header, skeleton(config), dtype))
-    if len(header.source.parts) > 1:
-        raise ModelError(f"a {header.architecture} GGUF must be one file. Join it with llama-gguf-split --merge.")
-    path, widening = Path(header.source.parts[0]).absolute(), transformers.GgufConfig(dequantize=True)
-    return _fill(str(path.parent), config, dtype, gguf_file=str(path), quantization_config=widening)
+    config = unquantized(gguf_config.config_of(header))
+    return _fill(None, config, dtype, state_dict=widened_tensors(header, skeleton(config), dtype))
 
 
 def _fill(model: str | None, config: Any, dtype: torch.dtype, **source: Any) -> Any:

@@ -1,19 +1,19 @@
 """The config that a GGUF file describes.
 
-Transformers' own mapping leaves out whatever scales RoPE, and several sizes. The self-check could not notice, since it
-compares us with Transformers on the same config. So a setting that is not understood here is refused.
+For most architectures, Transformers' own mapping leaves out whatever scales RoPE, and several sizes. The self-check
+could not notice, since it compares us with Transformers on the same config.
 """
 
 from typing import Any
 
 import numpy as np
 from transformers import AutoConfig
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
+from transformers.integrations.gguf import get_gguf_config
 
 from akv.gguf import Header
 from akv.system.request import ModelError
 
-MODEL_TYPES = {
+_MODEL_TYPES = {
     "gemma2": "gemma2",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
@@ -27,6 +27,7 @@ MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "smollm3": "smollm3",
 }
+_MAPPED_BY_TRANSFORMERS = ("lfm2", "qwen35", "qwen35moe")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _FIELDS = {
@@ -62,15 +63,16 @@ _ENDS |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 
 def config_of(header: Header) -> Any:
     kind = header.architecture
-    if kind not in MODEL_TYPES and kind not in GGUF_CONFIG_ARCHS:
-        known = ", ".join(sorted({*MODEL_TYPES, *GGUF_CONFIG_ARCHS}))
+    if kind not in _MODEL_TYPES and kind not in _MAPPED_BY_TRANSFORMERS:
+        known = ", ".join(sorted({*_MODEL_TYPES, *_MAPPED_BY_TRANSFORMERS}))
         raise ModelError(f"AKV reads no GGUF of the architecture '{kind}' (only {known}). Use its safetensors.")
     try:
-        if kind in MODEL_TYPES:
+        if kind in _MODEL_TYPES:
             settings = _settings(header)
         else:
             counted = {"tokenizer.ggml.tokens": len(header.metadata["tokenizer.ggml.tokens"])}
             settings = get_gguf_config(header.metadata | counted, tuple(header.tensors))
+            settings["rope_parameters"] |= _scaling(header)
     except KeyError as error:
         raise ModelError(f"its GGUF header lacks {error}") from error
     return AutoConfig.for_model(**settings | _special_tokens(header), quantization_config={"quant_method": "gguf"})
@@ -82,7 +84,7 @@ def _settings(header: Header) -> dict[str, Any]:
     head_dim = given.get("attention.key_length", width // heads)
     rope = _rope(header, head_dim)
     settings = {field: given[key] for key, field in _FIELDS.items() if key in given} | {
-        "model_type": MODEL_TYPES[kind],
+        "model_type": _MODEL_TYPES[kind],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "head_dim": head_dim,
@@ -110,11 +112,16 @@ def _settings(header: Header) -> dict[str, Any]:
     return settings
 
 
-def _rope(header: Header, head_dim: int) -> dict[str, Any]:
-    given, scaling = header.section(header.architecture), header.section(f"{header.architecture}.rope.scaling")
+def _scaling(header: Header) -> dict[str, Any]:
+    scaling = header.section(f"{header.architecture}.rope.scaling")
     if unknown := scaling.keys() - _ROPE_FIELDS.keys() - {"finetuned"}:
         raise ModelError(f"its RoPE is scaled by '{min(unknown)}', which AKV does not read from GGUF")
     rope = {field: scaling[key] for key, field in _ROPE_FIELDS.items() if key in scaling}
+    return {"rope_type": "default"} if rope.get("rope_type") == "none" else {"rope_type": "default"} | rope
+
+
+def _rope(header: Header, head_dim: int) -> dict[str, Any]:
+    given, rope = header.section(header.architecture), _scaling(header)
     everywhere, short, long = (_vector(header, name) for name in ROPE_TENSORS)
     if short:
         rope |= {"rope_type": "longrope", "short_factor": short, "long_factor": long}
@@ -123,8 +130,6 @@ def _rope(header: Header, head_dim: int) -> dict[str, Any]:
     elif everywhere:  # Llama 3's scaling is stored as a divisor for each frequency, which only LongRoPE can say
         rope = {"rope_type": "longrope", "short_factor": everywhere, "long_factor": everywhere, "factor": 1.0}
         rope["original_max_position_embeddings"] = given["context_length"]
-    elif rope.get("rope_type", "none") == "none":
-        rope = {"rope_type": "default"}
     if (turning := given.get("rope.dimension_count", head_dim)) != head_dim:
         rope["partial_rotary_factor"] = turning / head_dim
     return rope | {"rope_theta": given.get("rope.freq_base", 10_000.0)}

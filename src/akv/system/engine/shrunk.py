@@ -1,0 +1,81 @@
+"""A small random model that attends as a large one does: the same layers, heads, windows and positions."""
+
+import re
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from akv.system.engine.checkpoint import skeleton, unquantized
+
+# The most that a setting may be, by its name.
+_LIMITS = {
+    "vocab_size": 256,
+    "intermediate|ffn_dim|ffn_hidden|dense_dim|^d_ff$|^n_inner$": 32,
+    "lora_rank$|^hidden_size_per_layer": 16,
+    "experts_per_tok|^top_k_experts$|^moe_top_?k$": 2,
+}
+# What modules call the numbers that narrowing a model must leave alone.
+_SIZE_OF_ATTENTION = re.compile("head|rotary|rope|scaling")
+_PLACES = 1 << 16  # how far into the random numbers that they share a matrix may start
+
+
+def shrunk_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """It is narrow too, unless the model works out the size of its heads or its state from its width."""
+    small = unquantized(config)
+    settings = vars(small)  # past the config's checks and conversions, which are for the real sizes
+    for pattern, limit in _LIMITS.items():
+        settings |= {name: _at_most(value, limit) for name, value in settings.items() if re.search(pattern, name)}
+    settings["pad_token_id"] = 0 if settings.get("pad_token_id") is not None else None
+    with suppress(Exception):  # a model that cannot be narrowed may fail in any way
+        narrow = _narrowed(small)
+        if _sizes(skeleton(narrow)) == _sizes(skeleton(config)):
+            return _random_model(narrow, dtype)
+    return _random_model(small, dtype)
+
+
+def _at_most(value: Any, limit: int) -> Any:
+    if isinstance(value, list):
+        return [_at_most(each, limit) for each in value]
+    return min(value, limit) if type(value) is int else value
+
+
+def _narrowed(config: Any) -> Any:
+    narrow = unquantized(config)
+    settings, heads = vars(narrow), config.per_layer_config[0].num_attention_heads
+    settings["head_dim"] = settings.get("head_dim") or config.hidden_size // heads
+    settings["hidden_size"] = min(config.hidden_size, 64)
+    return narrow
+
+
+def _sizes(model: Any) -> dict[str, object]:
+    sizes: dict[str, object] = {name: each.shape for name, each in model.named_buffers() if name.endswith("inv_freq")}
+    for path, module in model.named_modules():
+        numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+        sizes |= {f"{path}.{name}": value for name, value in numbers.items() if _SIZE_OF_ATTENTION.search(name)}
+        if isinstance(module, torch.nn.Conv1d):  # as wide as a recurrent state
+            sizes[path] = module.weight.shape
+    return sizes
+
+
+def _random_model(config: Any, dtype: torch.dtype) -> Any:
+    """Matrices of one shape overlap in memory, so depth costs none. Transformers makes up the rest, as for training."""
+    generator = torch.Generator().manual_seed(0)
+
+    @cache
+    def numbers(shape: torch.Size) -> torch.Tensor:
+        return torch.randn(shape.numel() + _PLACES, generator=generator).mul_(shape[-1] ** -0.5).to(dtype)
+
+    empty = skeleton(config)
+    shapes = {name: each.shape for name, each in empty.named_parameters() if each.ndim > 1 and each.is_floating_point()}
+    matrices = {
+        name: numbers(shape).narrow(0, 16 * number % _PLACES, shape.numel()).view(shape)
+        for number, (name, shape) in enumerate(shapes.items())
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = type(empty).from_pretrained(None, config=config, state_dict=matrices, dtype=dtype, use_kernels=False)
+    with torch.inference_mode():
+        model(torch.tensor([[1]]), use_cache=False)  # so that a failure of the shrinking is not taken for the engine's
+    return model
