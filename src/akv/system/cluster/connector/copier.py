@@ -1,0 +1,54 @@
+"""The worker's side of the connector: one rank's heads of each stored entry, and the copies to and from vLLM."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from akv.system.cache.runs import Ints
+from akv.system.cluster.connector.ledger import Copy
+from akv.system.cluster.connector.pages import Pages
+from akv.system.cluster.connector.rotation import Rotation
+
+_PIECE_TOKENS = 2048  # of one layer at a time, since vLLM leaves little of a GPU's memory free
+
+
+class Copier:
+    def __init__(self, layers: Sequence[tuple[Pages, Rotation]], block_tokens: int, store_bytes: int) -> None:
+        self._layers = layers
+        self._block_tokens = block_tokens
+        self.token_bytes = sum(pages.width * pages.dtype.itemsize for pages, _ in layers)
+        self.capacity_tokens = store_bytes // self.token_bytes
+        self._stored = [
+            torch.empty(self.capacity_tokens, pages.width, dtype=pages.dtype, device="cpu") for pages, _ in layers
+        ]
+        self._sound = np.zeros(self.capacity_tokens, dtype=bool)  # a load may be sent before a failed save is known
+
+    @torch.inference_mode()
+    def save(self, blocks: Sequence[int], copy: Copy) -> None:
+        self._sound[copy.slots] = False
+        for piece, paged in self._pieces(blocks, copy.places):
+            slots = torch.tensor(copy.slots[piece], device="cpu")
+            for (pages, _), stored in zip(self._layers, self._stored, strict=True):
+                stored.index_copy_(0, slots, pages.read(paged).cpu())
+        self._sound[copy.slots] = True
+
+    @torch.inference_mode()
+    def load(self, blocks: Sequence[int], copy: Copy) -> None:
+        assert copy.turns is not None
+        if not self._sound[copy.slots].all():
+            raise LookupError("some of the entries were never saved")
+        for piece, paged in self._pieces(blocks, copy.places):
+            slots = torch.tensor(copy.slots[piece], device="cpu")
+            turns = torch.tensor(copy.turns[piece], device=paged.device) if copy.turns[piece].any() else None
+            for (pages, rotation), stored in zip(self._layers, self._stored, strict=True):
+                keys, values = pages.split(stored.index_select(0, slots).to(pages.device))
+                pages.write(paged, keys if turns is None else rotation.turn(keys, turns), values)
+
+    def _pieces(self, blocks: Sequence[int], places: Ints) -> Iterator[tuple[slice, Tensor]]:
+        """Parts of the copy, and their slots in vLLM's cache."""
+        paged = np.asarray(blocks)[places // self._block_tokens] * self._block_tokens + places % self._block_tokens
+        for start in range(0, len(paged), _PIECE_TOKENS):
+            piece = slice(start, start + _PIECE_TOKENS)
+            yield piece, torch.tensor(paged[piece], device=self._layers[0][0].device)

@@ -1,0 +1,87 @@
+"""Which entries have been stored: for each segment's key, a radix tree of the tokens that followed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from akv.system.cache.runs import Ints, common_length
+from akv.system.cluster.protocol import Segment
+
+ABSENT = -1
+_EMPTY: Ints = np.empty(0, dtype=np.int64)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    tokens: Ints
+    handles: Ints  # one for each token; the store says which are still good
+    children: dict[int, "Node"] = field(default_factory=dict)
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._roots: dict[str, Node] = {}
+        self.tokens = 0
+
+    def find(self, segment: Segment) -> tuple[Ints, bool]:
+        """Handles for as many of the tokens as are known, and whether other tokens are known to come next."""
+        path = list(self._walk(segment))
+        if not path:
+            return _EMPTY, False
+        handles = np.concatenate([node.handles[:length] for node, length in path])
+        node, length = path[-1]
+        return handles, len(handles) < len(segment.tokens) and (length < len(node.tokens) or bool(node.children))
+
+    def passed(self, segment: Segment) -> list[Node]:
+        """The nodes whose ends the tokens reach."""
+        return [node for node, length in self._walk(segment) if length == len(node.tokens)]
+
+    def insert(self, segment: Segment, handles: Ints) -> Node:
+        """Returns the node that ends with the last token. It will end there for as long as it lives."""
+        parent = self._roots.setdefault(segment.key, Node(_EMPTY, _EMPTY))
+        done = 0
+        for node, length in list(self._walk(segment))[1:]:
+            if length < len(node.tokens):
+                node = _split(parent, node, length)
+            node.handles = handles[done : done + length].copy()
+            parent, done = node, done + length
+        if done == len(segment.tokens):
+            return parent
+        leaf = parent.children[int(segment.tokens[done])] = Node(segment.tokens[done:].copy(), handles[done:].copy())
+        self.tokens += len(leaf.tokens)
+        return leaf
+
+    def prune(self, resident: Callable[[Ints], NDArray[np.bool_]]) -> None:
+        """Forgets the nodes that lead to nothing resident."""
+
+        def alive(node: Node) -> bool:
+            return bool(node.children) or bool(resident(node.handles).any())
+
+        nodes = list(self._roots.values())
+        for node in nodes:
+            nodes += node.children.values()
+        self.tokens = 0
+        for node in reversed(nodes):
+            node.children = {token: child for token, child in node.children.items() if alive(child)}
+            self.tokens += sum(len(child.tokens) for child in node.children.values())
+        self._roots = {key: root for key, root in self._roots.items() if root.children}
+
+    def _walk(self, segment: Segment) -> Iterator[tuple[Node, int]]:
+        """From the root, each node on the way and how many of its tokens match."""
+        node, done = self._roots.get(segment.key), 0
+        while node is not None:
+            length = common_length(node.tokens, segment.tokens[done:])
+            yield node, length
+            done += length
+            if length < len(node.tokens) or done == len(segment.tokens):
+                return
+            node = node.children.get(int(segment.tokens[done]))
+
+
+def _split(parent: Node, node: Node, length: int) -> Node:
+    upper = Node(node.tokens[:length].copy(), node.handles[:length].copy(), {int(node.tokens[length]): node})
+    node.tokens, node.handles = node.tokens[length:].copy(), node.handles[length:].copy()
+    parent.children[int(upper.tokens[0])] = upper
+    return upper
