@@ -1,0 +1,1 @@
+"""Searches for the cheapest policy within a quality budget."""

@@ -1,0 +1,138 @@
+"""What `akv tune` prints: each trial as it ends, and then the result on the held-out runs."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from akv.lab.quality.intervals import ratio_over_tasks
+from akv.lab.quality.proxy import Progress
+from akv.lab.terminal import Terminal, one_line
+from akv.lab.tune.judges import Judge, Verdict
+from akv.lab.tune.search import BASELINE, PATIENCE_ROUNDS
+from akv.lab.tune.study import Candidate, Refusal, Study
+from akv.lab.tune.workload import Bill, Workload
+
+_LOG_EVERY_S = 30
+
+
+@contextmanager
+def scoring_bar(policy: str) -> Iterator[Progress]:
+    """On stderr: a bar on a terminal, and a line now and then in a log."""
+    console, logged_s = Console(stderr=True), time.monotonic()
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), "tokens scored", progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+
+        def advance(done: int, total: int) -> None:
+            nonlocal logged_s
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and time.monotonic() - logged_s > _LOG_EVERY_S:
+                logged_s = time.monotonic()
+                print(f"{policy}: {done:,} of {total:,} tokens scored", file=sys.stderr)
+
+        yield advance
+
+
+class Report:
+    def __init__(self, study: Study, seen: Workload, held_out: Workload) -> None:
+        self._study, self._seen, self._held_out = study, seen, held_out
+        self._say = Terminal().say
+
+    def start(self) -> None:
+        study, seen, held_out = self._study, self._seen, self._held_out
+        self._say(f"Searching on {_size(seen)}, and holding out {_size(held_out)}. The budget is {study.budget:g}.")
+        if seen.reading.other_runs:
+            self._say(
+                f"In {_count(seen.reading.other_runs, 'run')}, results come in another way than in most. A policy "
+                "knows one way, so tune for one agent at a time."
+            )
+        if hopeless := [*seen.can_fit, *held_out.can_fit].count(False):
+            self._say(
+                f"No policy keeps {_count(hopeless, 'run')} within the window of {seen.window_tokens:,} tokens, so "
+                "overflows there count against none."
+            )
+        if study.candidates:
+            self._say(f"Going on from {_count(study.trials, 'trial')} in {study.path}.")
+        print(f"\n{'trial':>5}  {'of full':>7}  {'loss':>8}  {'budget':6}  policy", flush=True)
+
+    def tell(self, news: Candidate | Refusal) -> None:
+        study = self._study
+        if isinstance(news, Refusal):
+            print(" " * 7 + one_line(f"refused {news.proposal!r}: {news.reason}"), flush=True)
+        else:
+            loss, outcome = study.losses[news.behaviour], "over" if study.is_over(news) else "within"
+            print(f"{study.trials:5}  {study.share(news):7.1%}  {loss:+8.4f}  {outcome:6}  {news.policy}", flush=True)
+
+    def end_of_search(self, trials: int) -> None:
+        study = self._study
+        why = f" The last {PATIENCE_ROUNDS} rounds suggested nothing that could win." if study.trials < trials else ""
+        self._say(f"\nPolicies priced: {len(study.candidates)}. Measured: {study.trials}.{why}")
+
+    def failure(self) -> str:
+        study = self._study
+        fitting = [c for c in study.candidates if c.behaviour in study.losses and not c.overflowing_runs]
+        nearest = min(fitting, key=lambda each: study.losses[each.behaviour], default=None)
+        found = f" The nearest is {nearest.policy}, at {study.losses[nearest.behaviour]:.4f}." if nearest else ""
+        return (
+            f"no policy that was tried both fits the window and meets the budget of {study.budget:g}, so no file was "
+            f"written.{found} Raise --budget or --trials"
+        )
+
+    def written(self, best: Candidate, path: Path, model: str) -> None:
+        print(one_line(f"Wrote {best.policy} to {path}. To serve it:"))
+        print("  " + one_line(shlex.join(["akv", "serve", model, "--policy", str(path)])), flush=True)
+
+    def held_out(self, best: Candidate, judge: Judge) -> None:
+        workload = self._held_out
+        full, baseline, tuned = (workload.policy(text) for text in ("full", BASELINE, best.policy))
+        policies = {policy.name: policy for policy in (full, baseline, tuned)}
+        bills = {name: workload.bill(policy) for name, policy in policies.items()}
+        verdicts = {name: judge.loss(policy, workload) for name, policy in policies.items() if name != "full"}
+        self._say(f"\nHeld out: {_size(workload)}. Intervals are 95%, over tasks.", "bold")
+        print(f"{'USD':>9}  {'of full':>7}  {'overflows':>9}  {'loss':28}  policy")
+        for name, bill in bills.items():
+            share = bill.cost_usd / bills["full"].cost_usd
+            loss = verdicts[name].loss.written("+.4f") if name in verdicts else "0"
+            print(f"{bill.cost_usd:9.4f}  {share:7.1%}  {bill.overflowing_runs:9}  {loss:28}  {name}")
+        print()
+        if tuned.name == "full":
+            self._say("Nothing that was tried is both cheaper than full context and within the budget.")
+        if tuned.name == baseline.name:
+            self._say(f"Nothing that was tried beats {baseline.name}.")
+        else:
+            self._say(self._on_cost(tuned.name, bills[tuned.name], baseline.name, bills[baseline.name]))
+        if overflows := bills[tuned.name].overflowing_runs:
+            self._say(f"It overflows the window in {_count(overflows, 'held-out run')}.")
+        if tuned.name != "full":
+            self._say(f"{self._on_quality(verdicts[tuned.name])} {verdicts[tuned.name].basis}")
+
+    def _on_cost(self, name: str, bill: Bill, baseline_name: str, baseline: Bill) -> str:
+        runs = zip(self._held_out.recordings, bill.runs_usd, baseline.runs_usd, strict=True)
+        change = ratio_over_tasks((recording.run.task, own - theirs, theirs) for recording, own, theirs in runs)
+        surely = change.high is not None and change.high < 0
+        outcome = "beats" if surely else "may beat" if change.value < 0 else "does not beat"
+        return f"{name} {outcome} {baseline_name} on cost: {change.written('+.1%')}."
+
+    def _on_quality(self, verdict: Verdict) -> str:
+        budget = self._study.budget
+        if not verdict.tested:
+            return "Its quality is untested: it removed nothing from the held-out replies that were scored."
+        if round(verdict.loss.value, 9) > budget:
+            return f"On the held-out tasks it is over the budget of {budget:g}."
+        if verdict.loss.high is not None and verdict.loss.high > budget:
+            return f"On the held-out tasks it is within the budget of {budget:g}, but its interval is not."
+        return f"On the held-out tasks it is within the budget of {budget:g}."
+
+
+def _size(workload: Workload) -> str:
+    return f"{_count(len(workload.recordings), 'run')} of {_count(len(workload.tasks), 'task')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

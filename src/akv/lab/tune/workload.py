@@ -1,0 +1,132 @@
+"""The runs that a policy is tuned for, and what a policy costs on them."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from akv.agent import language
+from akv.agent.language._settings import _tool_names
+from akv.agent.language._strings import split_string
+from akv.lab.errors import LabError
+from akv.lab.estimate import Prices, Recording, estimate, stretches
+from akv.lab.policies import Policy
+from akv.lab.quality.proxy import in_sample_order
+from akv.lab.traces import Run
+from akv.prompt import Renderer
+
+_SMALLEST = "budget:tokens=1"
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How results come. A served policy has one way of telling, so that of most runs is used for all."""
+
+    results_are_user_messages: bool
+    request_marker: str | None
+    other_runs: int
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Reading":
+        ways = Counter((run.results_are_user_messages, run.request_marker) for run in runs)
+        way, count = ways.most_common(1)[0]
+        return cls(*way, len(runs) - count)
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    runs_usd: list[float]
+    overflowing_runs: int  # of those that some policy keeps within the window
+
+    @property
+    def cost_usd(self) -> float:
+        return sum(self.runs_usd)
+
+
+@dataclass(frozen=True)
+class Workload:
+    split: str  # "search" or "held-out"
+    recordings: list[Recording]
+    reading: Reading
+    window_tokens: int
+    prices: Prices
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(recording.run.task for recording in self.recordings))
+
+    def policy(self, text: str) -> Policy:
+        """As it would be served to this agent. It opens nothing, so `text` may come from anyone."""
+        decisions = language.parse_policy(text)
+        if decisions.name == "auto" and "window" not in split_string(text)[1]:  # or it would take the server's
+            options = filter(None, [f"window={self.window_tokens}", str(decisions).partition(":")[2]])
+            decisions = language.parse_policy(f"auto:{','.join(options)}")
+        if self.reading.results_are_user_messages:
+            decisions = language.with_user_results(decisions, self.reading.request_marker)
+        return Policy(str(decisions), decisions)
+
+    def bill(self, policy: Policy) -> Bill:
+        runs = estimate(self.recordings, policy, self.window_tokens).runs
+        overflows = (run.overflows and fits for run, fits in zip(runs, self.can_fit, strict=True))
+        return Bill([run.counts.cost_usd(self.prices) for run in runs], sum(overflows))
+
+    def behaviour(self, policy: Policy) -> str:
+        """The same for policies that do the same on every run, which therefore need one measurement between them."""
+        digest = hashlib.sha256()
+        for recording in self.recordings:
+            (stretch,) = stretches(recording, policy, self.window_tokens)
+            operations = stretch.message_operations
+            digest.update(repr([(o.message_id, sorted(o.drop_message_ids), o.reposition) for o in operations]).encode())
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def can_fit(self) -> list[bool]:
+        return [not run.overflows for run in estimate(self.recordings, self.policy(_SMALLEST), self.window_tokens).runs]
+
+    @cached_property
+    def most_replies(self) -> int:
+        return max(len(recording.whole.reply_indices) for recording in self.recordings)
+
+    @cached_property
+    def prompt_range(self) -> tuple[int, int]:
+        """The shortest prompt and the longest, in tokens."""
+        prompts = [tokens for recording in self.recordings for tokens in recording.whole.prompt_tokens]
+        return min(prompts), max(prompts)
+
+    @cached_property
+    def tools(self) -> list[tuple[str, int, int]]:
+        """Each one's name, its results and their tokens, with the most called first."""
+        results: Counter[str] = Counter()
+        tokens: Counter[str] = Counter()
+        for recording in self.recordings:
+            names, ends = {}, recording.whole.message_ends
+            for number, message in enumerate(recording.run.messages):
+                names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+                if name := names.get(message.get("tool_call_id")):
+                    results[name] += 1
+                    tokens[name] += ends[number] - ends[number - 1]
+        return [(name, count, tokens[name]) for name, count in results.most_common() if _can_be_kept(name)]
+
+
+def split(runs: Sequence[Run], renderer: Renderer, window_tokens: int, prices: Prices) -> tuple[Workload, Workload]:
+    """The runs to search on, and those of every third task, which are held out."""
+    reading, runs = Reading.of(runs), in_sample_order(runs)
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    if len(tasks) < 2:
+        raise LabError("the traces hold one task, and tuning needs at least two: one to search on and one to hold out")
+    held_out = set(tasks[1::3])
+    recordings = [Recording(replace(run, results_are_user_messages=False), renderer) for run in runs]
+    search, unseen = ([each for each in recordings if (each.run.task in held_out) == side] for side in (False, True))
+    return (
+        Workload("search", search, reading, window_tokens, prices),
+        Workload("held-out", unseen, reading, window_tokens, prices),
+    )
+
+
+def _can_be_kept(name: str) -> bool:
+    """A log may hold any text as a tool's name, and `keep_tools` takes plain names only."""
+    try:
+        return _tool_names("keep_tools", [name]) == {name}
+    except language.PolicyError:
+        return False
