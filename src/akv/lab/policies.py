@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 from akv.agent import CachePolicy, JsonDict, PolicyError, language, load_policy
@@ -15,7 +15,7 @@ from akv.agent.policies.utils.tokenization import ModelTokenCounter
 from akv.lab.errors import LabError
 from akv.lab.traces import Run
 
-_PAPER_SUMMARY_AT_TOKENS, _PAPER_KEEP_TOKENS = 48_000, 20_000
+PAPER_SUMMARY_AT_TOKENS, _PAPER_KEEP_TOKENS = 48_000, 20_000
 _LONGEST_SUMMARY_TOKENS = 32_000
 
 
@@ -28,11 +28,13 @@ class Summarising:
     @classmethod
     def at(cls, tokens: int) -> Self:
         """Below the paper's lower threshold, the other sizes shrink with it."""
-        share = min(tokens / _PAPER_SUMMARY_AT_TOKENS, 1)
+        share = min(tokens / PAPER_SUMMARY_AT_TOKENS, 1)
         return cls(tokens, max(1, round(_PAPER_KEEP_TOKENS * share)), max(1, round(1000 * share)))
 
     def __str__(self) -> str:
-        return f"summarise:tokens={self.tokens},keep_tokens={self.keep_tokens},summary_tokens={self.summary_tokens}"
+        defaults = asdict(self.at(self.tokens))
+        changed = [f",{option}={value}" for option, value in asdict(self).items() if value != defaults[option]]
+        return f"summarise:tokens={self.tokens}{''.join(changed)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +120,8 @@ def _read_summarise(rest: str) -> Policy:
     counts = {option: _count(option, value) for option, value in options.items()}
     settings = replace(Summarising.at(counts["tokens"]), **counts)
     if settings.keep_tokens + settings.summary_tokens >= settings.tokens:
-        raise PolicyError(f"keep_tokens and summary_tokens must together be less than tokens, in {settings}")
+        sizes = f"keep_tokens={settings.keep_tokens} and summary_tokens={settings.summary_tokens}"
+        raise PolicyError(f"{sizes} must together be less than tokens={settings.tokens}")
     if settings.summary_tokens > _LONGEST_SUMMARY_TOKENS:
         raise PolicyError(f"summary_tokens is at most {_LONGEST_SUMMARY_TOKENS}, not {settings.summary_tokens}")
     return Policy(str(settings), load_policy("full"), edits_text=True, summarising=settings)

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -89,6 +90,11 @@ class Estimate:
     @property
     def runs_acted_on(self) -> int:
         return sum(run.acts for run in self.runs)
+
+    @cached_property
+    def mean_active_tokens(self) -> float:
+        """What a recorded reply sees."""
+        return fmean(turn.active_tokens for run in self.runs for turn in run.turns if turn.message_id is not None)
 
     def cost_usd(self, prices: Prices) -> float:
         return self.counts.cost_usd(prices)

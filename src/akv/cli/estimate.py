@@ -1,0 +1,133 @@
+"""`akv estimate`: what recorded runs would cost under each policy, from a tokenizer alone."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from akv.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from akv.lab.estimate.comparison import Comparison
+
+SUMMARY = "Estimate what recorded agent runs would cost under each policy, with no weights and no server."
+_QUALITY_RUNS = 8
+
+
+def EXTRA(arguments: argparse.Namespace) -> str:
+    return "system" if arguments.quality else "lab"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("traces", type=Path, nargs="+", metavar="TRACES", help="log files, or folders of them")
+    add_cost_arguments(parser)
+    parser.add_argument(
+        "--policy",
+        action="append",
+        default=[],
+        help="a policy to compare with full context, once for each: a string or a file as for `akv serve`, "
+        "trim:keep=N[,batch=N] or summarise:tokens=N (default: a set that suits the logs)",
+    )
+    parser.add_argument(
+        "--no-reply-cache",
+        action="store_true",
+        help="count each reply as computed again in the next prompt, as happens in `akv replay`",
+    )
+    parser.add_argument("--quality", action="store_true", help="also score the recorded replies: needs the weights")
+    parser.add_argument(
+        "--quality-runs", type=_positive, metavar="N", help=f"how many runs --quality scores (default: {_QUALITY_RUNS})"
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON instead of a table")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page of charts")
+
+
+def add_cost_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a Hugging Face name or a folder, whose tokenizer counts")
+    parser.add_argument("--window", type=_positive, metavar="TOKENS", help="limit on positions (default: the model's)")
+    parser.add_argument(
+        "--prices",
+        default="MiniMax-M2.7",
+        help="MISS/HIT/OUTPUT in USD a million tokens, or the paper's for MiniMax-M2.7 (the default), GPT-OSS-120B, "
+        "GPT-OSS-20B or MiroThinker-1.7-Mini",
+    )
+    parser.add_argument(
+        "--reposition-surcharge",
+        action="store_true",
+        help="bill a repositioned token once more at the hit price, as the paper does",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from akv.lab.errors import LabError
+    from akv.lab.estimate.report import print_table, to_json
+    from akv.lab.page import page_of
+    from akv.lab.terminal import one_line
+
+    if arguments.quality_runs and not arguments.quality:
+        raise CommandError("--quality-runs needs --quality")
+    if arguments.html:
+        _check_destination(arguments.html)
+    try:
+        comparison = _compare(arguments)
+    except LabError as error:
+        raise CommandError(one_line(str(error))) from error
+    if arguments.json:
+        print(json.dumps(to_json(comparison), indent=2))
+    else:
+        print_table(comparison)
+    if arguments.html:
+        try:
+            arguments.html.write_text(page_of(comparison), encoding="utf-8")
+        except OSError as error:
+            raise CommandError(one_line(f"cannot write {arguments.html}: {error.strerror}")) from error
+        print(one_line(f"Wrote {arguments.html}"), file=sys.stderr)
+    return 0
+
+
+def _compare(arguments: argparse.Namespace) -> "Comparison":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from akv.lab.estimate import load_renderer, load_window, read_prices
+    from akv.lab.estimate.comparison import Terms, compare
+    from akv.lab.policies import read_policy
+    from akv.lab.quality.proxy import measure
+    from akv.lab.traces import read_runs
+
+    policies = [read_policy(spec) for spec in arguments.policy]
+    prices = read_prices(arguments.prices, reposition_surcharge=arguments.reposition_surcharge)
+    runs = read_runs(arguments.traces)
+    model, renderer = arguments.model, load_renderer(arguments.model)
+    terms = Terms(model, arguments.window or load_window(model), prices, not arguments.no_reply_cache)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        counting = progress.add_task("Counting", total=len(runs))
+        comparison = compare(runs, renderer, terms, policies, lambda: progress.advance(counting))
+        if not arguments.quality:
+            return comparison
+        scoring = progress.add_task("Scoring", total=None)
+        scores = measure(
+            runs,
+            [each.policy for each in comparison.estimates],
+            model,
+            max_runs=arguments.quality_runs or _QUALITY_RUNS,
+            window_tokens=terms.window_tokens,
+            progress=lambda done, total: progress.update(scoring, completed=done, total=total),
+        )
+    return replace(comparison, quality={each.policy: each for each in scores})
+
+
+def _check_destination(path: Path) -> None:
+    """Before the work. The ending keeps `--html a.json b.json` from writing over a log."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise CommandError(f"--html takes the file to write, whose name ends in .html, not {path.name!r}")
+    if not path.parent.is_dir():
+        raise CommandError(f"cannot write {str(path)!r}: there is no such folder")
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
