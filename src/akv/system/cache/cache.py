@@ -168,11 +168,11 @@ class Cache:
             return []
         if lease.recurrence:
             count = lease.recurrence.tokens_to_stop(count)
-        self._make_room(count + self.state_slots)
-        slots = self._pool.allocate(count, after=lease.last_slot())
-        if lease.recurrence:
-            lease.recurrence.in_flight = self._pool.allocate(self.state_slots, after=None)
-        return lease.begin(slots)
+            if not len(lease.recurrence.next_slots):
+                self._make_room(self.state_slots)
+                lease.recurrence.next_slots = self._pool.allocate(self.state_slots, after=None)
+        self._make_room(count)
+        return lease.begin(self._pool.allocate(count, after=lease.last_slot()))
 
     def settle(self, lease: Lease) -> None:
         """The rows taken are now computed: shares them, and unpins the entries that have had their last reader."""
@@ -364,11 +364,12 @@ class Cache:
         recurrences = [lease.recurrence for lease in leases if lease.recurrence]
         states = [node.checkpoint.slots for node in nodes if node.checkpoint]
         states += [each.slots for each in recurrences if not each.is_checkpoint]
+        states += [each.next_slots for each in recurrences]
         pinned_states = [slots for each in recurrences for slots in each.pinned()]
         in_use = count([node.slots for node in nodes] + replies + states)
         assert (in_use == ~pool.is_free).all(), "a slot is leaked or doubled"
         assert (count([lease.slots for lease in leases] + replies + pinned_states) == pool.pins).all()
-        assert all(len(each.pinned()) < STATES_OF_A_REQUEST for each in recurrences), "the next state has no room"
+        assert all(len(each.pinned()) <= STATES_OF_A_REQUEST for each in recurrences)
         assert (count([lease.claimed for lease in leases]) == pool.claims).all()
         assert (count([slots_of(hold.held) for hold in self._holds.values()]) == pool.holds).all()
         assert not (pool.pins + pool.holds)[pool.is_free].any(), "an entry in use was evicted"

@@ -32,7 +32,7 @@ class Recurrence:
     forks: set[int]  # where other histories part from this one
     slots: Ints = field(default_factory=_NO_SLOTS.copy)  # none at index 0
     is_checkpoint: bool = True  # or else the slots are the request's own
-    in_flight: Ints = field(default_factory=_NO_SLOTS.copy)  # for the state after the rows under way
+    next_slots: Ints = field(default_factory=_NO_SLOTS.copy)  # where a step writes; the two then change places
     kept: dict[int, Ints] = field(default_factory=dict)  # the checkpoints at its goals
     to_load: list[int] = field(default_factory=list)  # the indices of checkpoints that are to come from disk
 
@@ -41,7 +41,7 @@ class Recurrence:
         return min([limit_tokens, *(stop - self.index for stop in self.goals | self.forks if stop > self.index)])
 
     def pinned(self) -> list[Ints]:
-        return [self.slots, *self.kept.values()]
+        return [self.slots, self.next_slots, *self.kept.values()]
 
 
 class Checkpoints:
@@ -79,8 +79,10 @@ class Checkpoints:
         self._pool.unpin(checkpoint.slots)
 
     def settle(self, recurrence: Recurrence, end: Node, tokens: int) -> None:
-        (self._pool.unpin if recurrence.is_checkpoint else self._pool.free)(recurrence.slots)
-        recurrence.slots, recurrence.in_flight, recurrence.is_checkpoint = recurrence.in_flight, _NO_SLOTS, False
+        recurrence.slots, recurrence.next_slots = recurrence.next_slots, recurrence.slots
+        if recurrence.is_checkpoint:  # which is never written again
+            self._pool.unpin(recurrence.next_slots)
+            recurrence.next_slots, recurrence.is_checkpoint = _NO_SLOTS, False
         recurrence.index += tokens
         if recurrence.index in recurrence.goals | recurrence.forks:
             checkpoint = self._share(end, recurrence.index, recurrence.slots)
@@ -92,11 +94,11 @@ class Checkpoints:
 
     def close(self, recurrence: Recurrence, end: Node) -> tuple[Ints, Ints]:
         """Unpins its states. Returns the slots of its own checkpoints, in order, and of one that it has with others."""
-        self._pool.free(recurrence.in_flight)
         if not recurrence.is_checkpoint:
             recurrence.slots = self._share(end, recurrence.index, recurrence.slots).slots
         for slots in recurrence.pinned():
             self._pool.unpin(slots)
+        self._pool.free(recurrence.next_slots)
         own = {recurrence.index: recurrence.slots} | recurrence.kept
         # The first fork is as a rule the end of a system prompt, which is worth keeping while any of its agents is.
         forks = [(index, each.slots) for index, each in resident_checkpoints(end).items() if each.is_fork]

@@ -73,14 +73,11 @@ class Recurrent:
         for (_, has_state), numbers in groups.items():
             after = np.concatenate([carries[number].after[span] for number in numbers])
             if has_state:
-                states = self._take(np.concatenate([carries[number].before[span] for number in numbers]), hidden.device)
+                states = self._storage.take(np.concatenate([carries[number].before[span] for number in numbers]))
             else:
                 states = hidden.new_zeros((len(after), self._storage.entry_bytes), dtype=torch.uint8)
             outputs = mixer(torch.stack([pieces[number] for number in numbers]), states.view(len(numbers), -1))
-            self._storage.write(after, states.cpu().numpy())
+            self._storage.put(after, states)
             for number, output in zip(numbers, outputs, strict=True):
                 pieces[number] = output
         return torch.cat(pieces)
-
-    def _take(self, slots: Ints, device: torch.device) -> torch.Tensor:
-        return torch.from_numpy(self._storage.read(slots)).to(device)

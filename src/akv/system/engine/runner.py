@@ -23,7 +23,7 @@ def run(forward: Forward, batch: list[Work]) -> Logits:
         extents=np.concatenate([rows.extents for rows in segments]),
         positions=positions,
         carries=[
-            Carry(count, work.recurrence.slots, work.recurrence.in_flight)
+            Carry(count, work.recurrence.slots, work.recurrence.next_slots)
             for work, count in zip(batch, row_counts, strict=True)
             if work.recurrence
         ],

@@ -1,8 +1,8 @@
 import numpy as np
 
-from akv.system.cache import Cache, History, Usage
+from akv.system.cache import History, Usage
 from akv.system.engine.sampling import Logits, Sampler, log_probabilities
-from akv.system.request import Request, TooLongError, Update
+from akv.system.request import Request, Update, output_room
 
 
 class Sequence:
@@ -10,24 +10,13 @@ class Sequence:
 
     def __init__(self, request: Request, window: int, capacity: int, stop_tokens: frozenset[int]) -> None:
         self.salt = request.salt
-        self.history = history = History(request.tokens, request.operations)
+        self.history = History(request.tokens, request.operations)
         self.replied_tokens = 0  # at the end of the history, after a pause
         self._sampling = request.sampling
         self._sampler = Sampler(request.sampling, request.guide)
         self._stop_tokens = frozenset() if request.sampling.ignore_eos else stop_tokens
         self._usage: Usage | None = None
-
-        wanted = request.sampling.max_tokens
-        needed = 1 if request.sampling.cut_to_fit else wanted or 1
-        if (peak_positions := int(history.positions.max()) + 1) > window:
-            raise TooLongError("window", window, peak_positions, 0)
-        if history.next_position + needed > window:
-            raise TooLongError("window", window, history.next_position, needed)
-        if len(history) > capacity and (peak_slots := Cache.slots_needed(history)) > capacity:
-            raise TooLongError("cache", capacity, peak_slots, 0)
-        if history.active_tokens + needed > capacity:
-            raise TooLongError("cache", capacity, history.active_tokens, needed)
-        self.tokens_left = min(wanted or window, window - history.next_position, capacity - history.active_tokens)
+        self.tokens_left = output_room(self.history, request.sampling, window, capacity)
 
     def next_update(self, logits: Logits, usage: Usage) -> Update:
         token = self._sampler.choose(logits)
