@@ -16,14 +16,14 @@ class StoredPanels {
     static void pack_panel(const Stored* weight, Int outputs, Int inputs, Int panel, void* panels) {
         Int depth = round_up(inputs, kChunk), stream = stream_size(outputs, inputs);
         Stored* to = static_cast<Stored*>(panels) + panel * depth / kStreams * kPair;
-        for (Int column = 0; column < kPair; ++column) {
-            Int output = panel * kPair + column;
-            Int in_pair = AKV_BFLOAT16 ? column % kLanes * 2 + column / kLanes : column;
-            for (Int k = 0; k < depth; ++k) {
-                Int i = k / kChunk * kShare + k % kShare;
-                Int at = kDot ? (i / 2 * kPair + column) * 2 + i % 2 : i * kPair + in_pair;
-                to[k % kChunk / kShare * stream + at] =
-                    output < outputs && k < inputs ? weight[output * inputs + k] : Stored{};
+        for (Int first = 0; first < depth; first += kChunk, to += kShare * kPair) {
+            for (int column = 0; column < kPair; ++column) {
+                Int output = panel * kPair + column, count = output < outputs ? inputs - first : 0;
+                int in_pair = AKV_BFLOAT16 ? column % kLanes * 2 + column / kLanes : column;
+                AKV_UNROLLED(k, kChunk) {
+                    int i = k % kShare, at = kDot ? (i / 2 * kPair + column) * 2 + i % 2 : i * kPair + in_pair;
+                    to[k / kShare * stream + at] = k < count ? weight[output * inputs + first + k] : Stored{};
+                }
             }
         }
     }
