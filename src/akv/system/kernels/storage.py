@@ -37,5 +37,25 @@ class Storage:
         else:
             words[self._tensor(slots)] = self._tensor(given)
 
+    @torch.inference_mode()
+    def take(self, slots: Ints) -> torch.Tensor:
+        """As `read`, but the bytes stay on the device."""
+        if self._words.is_cpu:
+            return torch.from_numpy(self.read(slots))
+        taken = self._words.transpose(0, 1)[self._tensor(slots)].flatten(1)
+        if self._window:
+            taken = torch.column_stack([taken, self._tensor(self._window.computed_at[slots])])
+        return taken.contiguous().view(torch.uint8)
+
+    @torch.inference_mode()
+    def put(self, slots: Ints, entries: torch.Tensor) -> None:
+        """As `write`, from the device."""
+        if self._words.is_cpu:
+            return self.write(slots, entries.contiguous().numpy())
+        words, given = self._words.transpose(0, 1), entries.contiguous().view(torch.int32)
+        if self._window:
+            given, self._window.computed_at[slots] = given[:, :-1], given[:, -1].cpu().numpy()
+        words[self._tensor(slots)] = given.unflatten(1, words.shape[1:])
+
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, device=self._words.device)
