@@ -109,3 +109,19 @@ def test_it_compiles_for_hopper_once_a_form_and_fits_its_shared_memory():
         if kernel["kernel"] == "attend":
             assert kernel["prefetches"]
             assert kernel["tensor_cores"] == kernel["case"].startswith("bfloat16")  # they would round float32
+
+
+def test_fixed_tables_keep_their_sizes_as_a_window_slides_and_give_the_same_result(gpu):
+    shape, generator = shape_for(2, 1, 16, window=3), torch.Generator().manual_seed(0)
+    queries, keys, values = torch.randn(6, 4, 16, generator=generator).split([2, 1, 1], dim=1)
+    attention, sizes = TritonAttention(shape, 6, torch.float32, gpu.device, 2, gpu.shared_bytes), set()
+    computed_at = np.array([0, 1, 2, 4, 5, 9])
+    for slot in range(6):
+        extents = np.array([(each, 1, 0) for each in range(slot + 1)])
+        layout = Layout(np.array([slot]), np.array([(1, slot + 1)]), extents, computed_at[[slot]])
+        tables = {name: torch.tensor(t, device=gpu.device) for name, t in attention.plan_fixed(layout, 6).items()}
+        sizes.add(tuple((name, table.shape) for name, table in tables.items()))
+        got = attention.bind_tables(tables)(0, *(t[[slot]].to(gpu.device) for t in (queries, keys, values)), 1.0)
+        expected = obvious(shape, layout, 0, queries[[slot]], keys, values, computed_at, 1.0)
+        torch.testing.assert_close(got.cpu(), expected, atol=2e-5, rtol=0)
+    assert len(sizes) == 1
