@@ -1,27 +1,46 @@
-"""`akv replay`: send a recorded agent run to a server under a policy, and report what each turn cost."""
+"""`akv replay`: send recorded agent runs to a server under a policy, and report what each turn cost."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from akv.cli.errors import CommandError
 
-SUMMARY = "Send a recorded agent run to a server under a policy, and measure each turn."
+if TYPE_CHECKING:
+    from akv.lab.replay.session import Session
+    from akv.lab.traces import Run
+
+SUMMARY = "Send recorded agent runs to a server under a policy, and measure each turn."
 EXTRA = "lab"
+
+_MOST_AT_ONCE = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, metavar="TRACE", help="a tau-bench results file or a SWE-agent .traj file")
-    parser.add_argument("--url", required=True, help="the server, as printed by `akv serve`")
+    parser.add_argument("traces", type=Path, nargs="+", metavar="TRACE", help="an agent's log, or a folder of them")
+    parser.add_argument("--url", required=True, help="`akv serve`, or any OpenAI-compatible server for a text policy")
     parser.add_argument(
         "--policy",
         required=True,
+        action="append",
         help="full (keep everything), auto (fit the window), budget:tokens=N, rolling:keep=N (drop the results of all "
-        "but the last N tool turns), trim:keep=N (blank the same results in the text), or a policy's TOML file",
+        "but the last N tool turns) or a policy's TOML file; or in the text, trim:keep=N[,batch=B] (blank the same "
+        "results) or summarise:tokens=N. Repeat it to compare several",
     )
-    parser.add_argument("--run", type=int, default=0, metavar="N", help="which run of the file, from 0 (default: 0)")
+    parser.add_argument(
+        "--run",
+        type=_run_number,
+        metavar="N",
+        help="which run of the file, from 0, or 'all' (default: the first of one file, and all of several or a folder)",
+    )
+    parser.add_argument("--concurrency", type=_concurrency, default=1, metavar="N", help="runs at a time (default: 1)")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="save results there after each turn; the same command resumes"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON instead of a table")
+    parser.add_argument("--model", metavar="NAME", help="which of the server's models (default: the first it lists)")
     parser.add_argument("--tokenizer", metavar="MODEL", help="a Hugging Face name or a folder (default: the server's)")
     parser.add_argument("--api-key", help="sent to the server as a bearer token")
     parser.add_argument(
@@ -30,35 +49,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from akv.lab.conversation import Conversation
     from akv.lab.errors import LabError
-    from akv.lab.policies import read_policy
-    from akv.lab.replay import Replay, load_renderer
-    from akv.lab.replay_report import print_as_it_runs, to_json
-    from akv.lab.server import Server
     from akv.lab.terminal import one_line
-    from akv.lab.traces import read_run
 
     try:
-        policy = read_policy(arguments.policy)
-        recorded = read_run(arguments.trace, arguments.run)
-        server = Server.connect(arguments.url, arguments.api_key)
-        tokenizer = arguments.tokenizer or server.root
-        renderer = load_renderer(tokenizer)
-        policy = policy.for_model(tokenizer, server.window_tokens)
-        replay = Replay(recorded, Conversation(server, policy, arguments.cache_salt), renderer.count_reply)
+        _replay(arguments)
     except LabError as error:
         raise CommandError(one_line(str(error))) from error
-
-    if policy.drops_tool_results_only and not any(message["role"] == "tool" for message in recorded.messages):
-        advice = "If its results are user messages, add results=user"
-        print(f"akv replay: this run has no tool results, so {policy.name} removes nothing. {advice}", file=sys.stderr)
-    if arguments.json:
-        while replay.step():
-            pass
-        print(json.dumps(to_json(replay), indent=2))
-    else:
-        print_as_it_runs(replay)
-    if replay.error:
-        raise CommandError(one_line(f"stopped at turn {len(replay.turns) + 1} of {len(replay.plan)}: {replay.error}"))
     return 0
+
+
+def _replay(arguments: argparse.Namespace) -> None:
+    from akv.lab.policies import read_policy
+    from akv.lab.replay import caveats
+    from akv.lab.replay.replay import Setup
+    from akv.lab.replay.session import Session, check_server, load_renderer
+    from akv.lab.replay.target import Target
+
+    policies = [read_policy(spec) for spec in arguments.policy]
+    is_one_run = len(arguments.traces) == 1 and not arguments.traces[0].is_dir() and arguments.run != "all"
+    runs = _read(arguments, is_one_run)
+    target = check_server(Target.connect(arguments.url, arguments.api_key, arguments.model), runs, policies)
+    setup = Setup(target, arguments.concurrency, arguments.cache_salt)
+    session = Session(runs, policies, setup, load_renderer(arguments.tokenizer or target.root))
+    if arguments.output and (count := session.save_to(arguments.output)):
+        _note(f"{arguments.output} already has {count:,} of the {len(session.replays):,} replays")
+    for caveat in caveats.before(runs, policies, setup):
+        _note(caveat)
+    try:
+        session.run(quiet=arguments.json)
+    finally:  # what was done before Ctrl-C is reported too
+        if arguments.json:
+            print(json.dumps(session.to_json(as_one=is_one_run and len(policies) == 1), indent=2), flush=True)
+        for caveat in caveats.after(session.results, setup):
+            _note(caveat)
+    _raise_for_failures(session)
+
+
+def _read(arguments: argparse.Namespace, is_one_run: bool) -> "list[Run]":
+    from akv.lab.traces import read_run, read_runs
+
+    if is_one_run:
+        return [read_run(arguments.traces[0], arguments.run, _note)]
+    if isinstance(arguments.run, int):
+        raise CommandError("--run N picks a run of one file, not of several or of a folder")
+    return read_runs(arguments.traces, _note)
+
+
+def _raise_for_failures(session: "Session") -> None:
+    from akv.lab.errors import LabError
+    from akv.lab.replay.replay import OVERFLOW
+
+    results, count = session.results, len(session.replays)
+    failures = [result for result in results if result["error"]]
+    if not failures:
+        return
+    shown = min(failures, key=lambda result: result["error"]["code"] == OVERFLOW)  # an overflow is the lesser news
+    cause = f"stopped at turn {len(shown['turns']) + 1} of {shown['trace']['turns']}: {shown['error']['message']}"
+    if count > 1:
+        unstarted = f", and {count - len(results):,} never started" if len(results) < count else ""
+        which = f"{shown['name']} under {shown['policy']}"
+        cause = f"{len(failures):,} of {count:,} replays stopped early{unstarted}. {which} {cause}"
+    raise LabError(cause)
+
+
+def _note(line: str) -> None:
+    from akv.lab.terminal import one_line
+
+    print(f"akv replay: {one_line(line)}", file=sys.stderr)
+
+
+def _run_number(text: str) -> int | str:
+    try:
+        return text if text == "all" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number or 'all', not {text!r}") from None
+
+
+def _concurrency(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _MOST_AT_ONCE):
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {_MOST_AT_ONCE}, not {text!r}")
+    return int(text)

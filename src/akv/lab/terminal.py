@@ -2,11 +2,12 @@
 
 import io
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -43,8 +44,8 @@ class Terminal:
     def header(self, columns: Sequence[Column]) -> None:
         self.row(columns, *(column.title for column in columns), style="bold")
 
-    def row(self, columns: Sequence[Column], *cells: int | float | str, style: str = "") -> None:
-        """Integers are counts and floats are seconds."""
+    def row(self, columns: Sequence[Column], *cells: int | float | str | None, style: str = "") -> None:
+        """Integers are counts, floats are seconds, and None is not known."""
         table = Table.grid(padding=(0, _GAP))
         room = self._console.width - sum(column.width + _GAP for column in columns if column.width)
         for column in columns:
@@ -59,8 +60,28 @@ class Terminal:
     def working(self, label: str) -> AbstractContextManager[object]:
         return self._console.status(Text(one_line(label), "dim")) if self._console.is_terminal else nullcontext()
 
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A bar under the rows, or on stderr if stdout is piped. What it yields moves it on by so many."""
+        console = self._console if self._console.is_terminal else Console(stderr=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        bar = Progress(
+            *columns,
+            TimeRemainingColumn(),
+            console=console,
+            refresh_per_second=4,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        with bar:
+            task = bar.add_task(one_line(label), total=total)
+            yield lambda steps: bar.advance(task, steps)
 
-def _format(cell: int | float | str) -> str:
+
+def _format(cell: int | float | str | None) -> str:
+    if cell is None:
+        return "-"
     if isinstance(cell, str):
         return one_line(cell)
     return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.2f} s"

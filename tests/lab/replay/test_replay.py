@@ -1,46 +1,19 @@
-import json
-
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from akv.cli import main
 from akv.prompt import Renderer
-from tests.agent.recorder import Answer, delta, events, recording
-from tests.lab.recordings import save, swe_agent, tau_bench, tau_bench_messages
+from tests.agent.recorder import Answer, recording
+from tests.lab.recordings import (
+    said,
+    save,
+    save_lines,
+    swe_agent,
+    tau_bench,
+    tau_bench_messages,
+    weather_in_each_format,
+)
+from tests.lab.replay.servers import COUNTS, turns_sent
 from tests.tiny import tiny_model
-
-COUNTS = {"history_tokens": 9, "active_tokens": 8, "computed_tokens": 7}
-
-
-@pytest.fixture
-def trace(tmp_path):
-    """Ten turns, which outgrow the tiny model's window."""
-    return save(tmp_path, tau_bench(tau_bench_messages()))
-
-
-@pytest.fixture
-def replay(capsys):
-    def run(trace, url, policy, *flags):
-        status = main(["replay", str(trace), "--url", url, "--policy", policy, *map(str, flags)])
-        output, errors = capsys.readouterr()
-        return status, json.loads(output) if "--json" in flags else output, errors
-
-    return run
-
-
-@pytest.fixture
-def mock(tiny_folder):
-    """Answers as `akv serve` does. Tests change `models` or `reply`."""
-
-    def answer(request):
-        return Answer(json.dumps(server.models).encode()) if request.path == "/v1/models" else server.reply
-
-    with recording() as server:
-        server.models = {"data": [{"id": "tiny", "root": str(tiny_folder), "max_model_len": 2048}]}
-        usage = {"completion_tokens": 1, "prompt_tokens_details": COUNTS}
-        server.reply = Answer(events(delta("length", content="not what was recorded") | {"usage": usage}))
-        server.answer = answer
-        yield server
 
 
 def column(report, name):
@@ -115,7 +88,7 @@ def test_every_policy_sends_the_recorded_history_and_the_recorded_lengths(replay
         mock.requests.clear()
         replay(trace, mock.url, policy, "--api-key", "k")
         assert {request.headers["Authorization"] for request in mock.requests} == {"Bearer k"}
-        sent[policy] = [request.json for request in mock.requests[1:]]
+        sent[policy] = turns_sent(mock)
     full, rolling, trim = sent.values()
 
     lengths = [Renderer.load(str(tiny_folder)).count_reply(message) for message in recorded[2:9:2]]
@@ -133,7 +106,7 @@ def test_every_policy_sends_the_recorded_history_and_the_recorded_lengths(replay
 @pytest.mark.parametrize("policy", ["full", "rolling:keep=2", "trim:keep=2"])
 def test_a_request_with_no_operations_turns_the_servers_own_policy_off(replay, trace, mock, policy):
     replay(trace, mock.url, policy)
-    sent = {("drop_message" in request.json, request.json.get("cache_policy")) for request in mock.requests[1:]}
+    sent = {("drop_message" in request, request.get("cache_policy")) for request in turns_sent(mock)}
     assert sent - {(True, None)} == {(False, "full")}
 
 
@@ -155,11 +128,29 @@ def test_a_tokenizer_can_be_named_when_the_servers_is_out_of_reach(replay, trace
     assert replay(trace, mock.url, "full", "--tokenizer", tiny_folder)[0] == 0
 
 
-def test_a_server_that_would_ignore_the_operations_is_not_measured(replay, trace, mock):
-    mock.reply = Answer()
-    status, report, errors = replay(trace, mock.url, "rolling:keep=2", "--json")
-    assert (status, report["turns"], report["error"]["code"]) == (1, [], "server_error")
-    assert "does not report AKV's token counts" in errors
+def test_one_policy_acts_on_a_folder_of_every_format_two_runs_at_a_time(replay, tmp_path, tiny_url):
+    save_lines(tmp_path, weather_in_each_format().values())
+    steps = [said("assistant", "ls"), said("user", "<returncode>0</returncode>")]
+    save(tmp_path, [said("user", "Fix it."), *steps, *steps, said("assistant", "Done.")])
+    status, report, _ = replay(tmp_path, tiny_url, "rolling:keep=1", "--concurrency", 2, "--json")
+    *with_calls, in_text = report["replays"]
+    assert (status, report["format"], report["summaries"][0]["finished_runs"]) == (0, "akv-replays", 9)
+    assert [each["trace"]["format"] for each in with_calls] == list(weather_in_each_format())
+    assert len({each["totals"]["computed_tokens"] for each in with_calls}) == 2  # with the tools, and without
+    assert (in_text["policy"], in_text["policy_applied"]) == ("rolling:keep=1", "rolling:keep=1,results=user")
+    assert in_text["turns"][-1]["active_tokens"] < in_text["turns"][-1]["history_tokens"]
+
+
+def test_a_summary_is_a_turn_of_its_own_and_policies_are_set_side_by_side(replay, trace, mock):
+    flags = "--policy", "summarise:tokens=1200,keep_tokens=400,summary_tokens=30"
+    full, summarised = replay(trace, mock.url, "full", *flags, "--json")[1]["replays"]
+    assert [each for each in column(summarised, "message_id") if each] == column(full, "message_id")
+    assert {turn["asked_tokens"] for turn in summarised["turns"] if turn["message_id"] is None} == {31}
+
+    status, table, _ = replay(trace, mock.url, "full", *flags)
+    computed = [str(each["totals"]["computed_tokens"]) for each in (full, summarised)]
+    assert (status, "a summary" in table) == (0, True)
+    assert [line.split()[:3:2] for line in table.splitlines()[-2:]] == [["1/1", count] for count in computed]
 
 
 def test_a_run_with_nothing_to_drop_says_so(replay, tmp_path, mock):
@@ -191,6 +182,7 @@ def test_a_stopped_server_a_missing_file_and_a_bad_run_are_one_line_each(replay,
         ((trace, stopped.url.removeprefix("http://"), "full"), "http://HOST:PORT"),
         ((tmp_path / "missing", stopped.url, "full"), "cannot read"),
         ((trace, stopped.url, "full", "--run", 1), "there is no run 1"),
+        ((tmp_path, stopped.url, "full", "--run", 0), "picks a run of one file"),
     ]:
         status, output, errors = replay(*arguments)
         assert (status, output, errors.count("\n")) == (1, "", 1)

@@ -1,0 +1,139 @@
+"""One run under one policy: the requests to send, and what each cost."""
+
+import hashlib
+import sys
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Self
+
+from akv import __version__
+from akv.agent import GenerationResult, JsonDict
+from akv.agent._json import canonical_json
+from akv.agent.types import BackendError, ContextLengthError
+from akv.lab.errors import LabError
+from akv.lab.estimate import Recording, Request, requests
+from akv.lab.policies import Policy
+from akv.lab.replay.figures import totals_of
+from akv.lab.replay.target import Target, shows_a_drop
+from akv.lab.traces import Run
+
+# Stored results must open in every later release: add keys freely, and never rename one or change its meaning.
+FORMAT, FORMAT_VERSION = "akv-replay", 1
+OVERFLOW, INTERRUPTED = "context_length_exceeded", "interrupted"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    message_id: int | None  # of the recorded reply; None for a summary
+    history_tokens: int
+    active_tokens: int
+    computed_tokens: int | None
+    output_tokens: int
+    first_token_s: float
+    whole_s: float
+    asked_tokens: int
+    counted_by: str
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What the replays of one command have in common."""
+
+    target: Target
+    concurrency: int = 1
+    cache_salt: str | None = None
+
+
+@dataclass(eq=False)
+class Replay:
+    run: Run
+    policy: Policy
+    setup: Setup
+    plan: list[Request]
+    turns: list[Turn] = field(default_factory=list)
+    error: BackendError | LabError | None = None
+    started_at: float = 0  # seconds since 1970
+    wall_s: float = 0
+
+    @classmethod
+    def planned(cls, recording: Recording, policy: Policy, setup: Setup) -> Self:
+        window_tokens = setup.target.window_tokens
+        if not window_tokens and policy.name.startswith("auto") and "window=" not in policy.name:
+            raise LabError("the server does not give its window, which auto needs: write auto:window=N")
+        return cls(recording.run, policy, setup, list(requests(recording, policy, window_tokens or sys.maxsize)))
+
+    @property
+    def is_over(self) -> bool:
+        return self.error is not None or len(self.turns) == len(self.plan)
+
+    def measure(self, request: Request, salt: str) -> Turn:
+        operations = request.fields
+        fields = operations | self.setup.target.offering(self.run.tools)
+        result = self.setup.target.ask(request.messages, fields, request.output_tokens, salt)
+        if operations.get("drop_message") and not shows_a_drop(result):
+            raise LabError("the server's token counts do not show that it dropped anything")
+        return _turn(request, result)
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for the same work on the same server, wherever the trace has moved."""
+        target, run = self.setup.target, self.run
+        server = [target.url, target.model, target.window_tokens, self.setup.concurrency, self.setup.cache_salt]
+        lengths = [request.output_tokens for request in self.plan]  # which depend on the tokenizer
+        work = [run.file_name, run.number, run.messages, run.tools, self.policy.name, lengths]
+        return hashlib.sha256(canonical_json([server, work])).hexdigest()[:32]
+
+    def to_json(self) -> JsonDict:
+        run, target, turns = self.run, self.setup.target, [asdict(turn) for turn in self.turns]
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "akv_version": __version__,
+            "id": self.identity,
+            "trace": {"file": run.file_name, "format": run.format, "run": run.number, "turns": len(self.plan)},
+            "name": run.name,
+            "task": run.task,
+            "model": target.model,
+            "window_tokens": target.window_tokens,
+            "policy": self.policy.name,
+            "policy_applied": self.policy.for_run(run).name,
+            "concurrency": self.setup.concurrency,
+            "started_at": self.started_at,
+            "wall_s": self.wall_s,
+            "turns": turns,
+            "totals": totals_of(turns),
+            "error": self._error_json(),
+        }
+
+    def _error_json(self) -> JsonDict | None:
+        if self.error is None:
+            return None if self.is_over else {"code": INTERRUPTED, "message": "the replay was interrupted"}
+        # llama.cpp has a name of its own for it.
+        body = self.error.response_body if isinstance(self.error, BackendError) else None
+        overflows = isinstance(self.error, ContextLengthError) or "exceed_context_size_error" in (body or "")
+        return {"code": OVERFLOW if overflows else "server_error", "message": str(self.error)}
+
+
+def _turn(request: Request, result: GenerationResult) -> Turn:
+    usage = result.usage if isinstance(result.usage, dict) else {}
+    counts: tuple[int, int, int | None]
+    match usage.get("prompt_tokens_details"), usage.get("prompt_tokens"):
+        case {"history_tokens": int(history), "active_tokens": int(active), "computed_tokens": int(computed)}, _:
+            counts = history, active, computed
+        case {"cached_tokens": int(cached)}, int(prompt):
+            counts = prompt, prompt, prompt - cached
+        case _, int(prompt):
+            counts = prompt, prompt, None
+        case _:
+            counts = request.prompt_tokens, request.prompt_tokens, None
+    output_tokens, counted_by = usage.get("completion_tokens"), "server"
+    if not isinstance(output_tokens, int):
+        message, vocabulary = result.message, request.stretch.recording.renderer.vocabulary
+        texts = [
+            message.reasoning_content,
+            message.content,
+            *(call.name + call.arguments for call in message.tool_calls),
+        ]
+        output_tokens, counted_by = len(vocabulary.encode("".join(filter(None, texts)))), "client"
+    times = result.metadata["first_token_seconds"], result.latency_seconds
+    return Turn(request.message_id, *counts, output_tokens, *times, request.output_tokens, counted_by)
