@@ -27,7 +27,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from akv.reference import State
 from akv.system.engine import Engine, Operation, Request, Sampling, Update, cuda
-from akv.system.engine.load import gpu_engine
+from akv.system.engine.assembly import Options
+from akv.system.engine.gpu import gpu_engine
 from akv.system.kernels import AttentionShape, Layout, TritonAttention
 
 
@@ -132,7 +133,7 @@ def check_engine(sizes: Sizes, gpu: cuda.Gpu) -> None:
     for dtype in sizes.dtypes:
         model = random_model(sizes, gpu, dtype, num_hidden_layers=2)
         exact = copy.deepcopy(model).float()
-        replies, _, _ = generate(gpu_engine(copy.deepcopy(model), gpu, cache_tokens=40 * n), requests)
+        replies, _, _ = generate(gpu_engine(copy.deepcopy(model), gpu, options=Options(40 * n)), requests)
         errors = []
         for request, reply in zip(requests, replies, strict=True):
             top = torch.tensor([[token for token, _ in update.top_logprobs] for update in reply])

@@ -7,7 +7,7 @@ import torch
 
 from akv.system.engine import ModelError, architecture, load_engine, rotary
 from akv.system.engine.architecture import shape_of
-from akv.system.engine.load import assemble
+from akv.system.engine.cpu import assemble
 from tests.families import ATTENTION, family_model
 from tests.tiny import save_tiny_model, tiny_model
 

@@ -11,12 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from akv.system.cache import Cache
-from akv.system.engine import ModelError, Operation, Request, Sampling, Worker, cuda, graphs, load_engine
+from akv.system.engine import ModelError, Operation, Request, Sampling, Worker, assembly, cuda, graphs, load_engine
 from akv.system.engine import gpu as gpu_path
 from akv.system.engine.architecture import shape_of
 from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
-from akv.system.engine.probe import Probe
 from akv.system.engine.scheduler import Scheduler
 from akv.system.kernels import Layout, TorchAttention, TritonAttention
 from akv.system.kernels.layered import LayeredAttention
@@ -35,7 +34,7 @@ def folder(tmp_path_factory):
 def unchecked(monkeypatch):
     """For tests of other things than the checks at load, which are slow in the interpreter."""
     monkeypatch.setattr(gpu_path, "check_kernel", Mock())
-    monkeypatch.setattr(gpu_path, "Probe", Mock())
+    monkeypatch.setattr(assembly, "Probe", Mock())
 
 
 def request_for(tokens, operations, max_tokens):
@@ -197,7 +196,7 @@ def test_a_gpu_that_cannot_work_is_refused_if_it_was_asked_for(interpreter, fold
 
 
 def test_a_gpu_that_fails_its_checks_gives_way_to_the_cpu(interpreter, unchecked, folder, monkeypatch, caplog):
-    monkeypatch.setattr(gpu_path, "Probe", lambda _: Mock(Probe, check=Mock(side_effect=RuntimeError("CUDA error"))))
+    monkeypatch.setattr(gpu_path, "check_kernel", Mock(side_effect=RuntimeError("CUDA error")))
     engine = load_engine(folder)
     assert engine.description.startswith("native kernels")
     assert f"Running on the CPU, since AKV cannot run {folder} on the GPU: CUDA error" in caplog.text

@@ -5,7 +5,8 @@ from safetensors.torch import load_file, save_file
 from transformers import GPT2Config
 
 from akv.system.engine import ModelError, load_engine
-from akv.system.kernels import NativeDecoder
+from akv.system.kernels import NativeDecoder, TorchAttention
+from tests.families import family_model
 from tests.tiny import save_tiny_model
 
 
@@ -87,10 +88,18 @@ def test_the_default_cache_takes_half_of_what_the_weights_leave(tiny_folder, mon
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     assert load_engine(str(tiny_folder), dtype="float32").scheduler.cache.capacity == pytest.approx(500, abs=5)
     memory.available = weights_bytes // 2
-    with pytest.raises(ModelError, match="no free memory"):
+    with pytest.raises(ModelError, match="does not fit.*--engine vllm"):
         load_engine(str(tiny_folder), dtype="float32")
 
 
 def test_yarn_extends_the_window_by_its_factor(tmp_path):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
     assert load_engine(str(save_tiny_model(tmp_path, rope_parameters=rope))).window == 8192
+
+
+def test_a_mistake_that_bfloat16_would_hide_is_caught_before_any_weights_are_read(tmp_path, monkeypatch):
+    own = TorchAttention._attend
+    monkeypatch.setattr(TorchAttention, "_attend", lambda *given: 1.02 * own(*given))
+    family_model("minimax-m2").config.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="logits differ"):
+        load_engine(str(tmp_path))

@@ -14,7 +14,7 @@ from akv.system.kernels import AttentionShape
 from akv.system.kernels.layered import LayerShape, ModelShape
 from akv.system.request import ModelError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "hybrid"}  # the last attends and is recurrent too
 _OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
 
 
@@ -28,7 +28,7 @@ def window_of(config: Any) -> int:
     given = getattr(config, "rope_parameters", None) or {}
     ropes = [rope for rope in [given, *given.values()] if isinstance(rope, dict) and "rope_theta" in rope]
     # Some hybrids leave positions to their recurrent layers.
-    if getattr(config, "alibi", False) or not (ropes or types & _OTHER_LAYERS):
+    if getattr(config, "alibi", False) or not (ropes or types & {"hybrid", *_OTHER_LAYERS}):
         raise ModelError("AKV needs a text model with rotary position embeddings (RoPE), not ALiBi or learned ones")
     window: int = config.max_position_embeddings
     for rope in ropes:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from akv.system.engine.architecture import shape_of
+from akv.system.engine.assembly import Assembly, Options
 from akv.system.engine.cuda import Gpu
+from akv.system.engine.engine import Engine
 from akv.system.engine.graphs import Graphs
 from akv.system.engine.modules import Modules
-from akv.system.engine.probe import PROBE_TOKENS, Probe
 from akv.system.engine.runner import Forward
 from akv.system.kernels import AttentionShape, Layout, TorchAttention, TritonAttention
-from akv.system.kernels.layered import Entries, LayeredAttention
+from akv.system.kernels.layered import LayeredAttention
 from akv.system.request import ModelError
 
 CHUNK_TOKENS = 2048  # of prompts in a step: fewer would leave the GPU waiting for Python
@@ -21,16 +21,14 @@ _WORKING_BYTES = 2**30  # for activations, graphs and the libraries' own needs
 _LEAST_CACHE_TOKENS = 4096
 
 
-def prepare(
-    model: Any, gpu: Gpu, window: int, kernels: str, cache_tokens: int | None
-) -> tuple[Forward, Entries, int, str]:
-    """The checked model, its cache and the size of that, and a description. The model is of no other use afterwards."""
+def gpu_engine(model: Any, gpu: Gpu, kernels: str = "auto", options: Options | None = None) -> Engine:
+    """From a Transformers model, which is of no other use afterwards."""
+    options = options or Options()
     if (needed := model.get_memory_footprint() + _WORKING_BYTES) > (free := gpu.free_bytes()):
         raise ModelError(f"it needs {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} GiB are free")
-    model.to(gpu.device)
-    shape, probe = shape_of(model, window), Probe(model)
-    capacity = _capacity(shape.entry_bytes(model.dtype), gpu.free_bytes() - _WORKING_BYTES, window, cache_tokens)
-    slots = max(capacity, PROBE_TOKENS)
+    assembly = Assembly(model.to(gpu.device), options)
+    cache_tokens = _cache_size(assembly, gpu.free_bytes() - _WORKING_BYTES, options.cache_tokens)
+    shape, slots = assembly.shape, assembly.slots_for(cache_tokens)
 
     forward: Forward
     if kernels == "torch":
@@ -43,8 +41,7 @@ def prepare(
         forward, storage, running = Modules(model, attention), attention.storage(), "Triton kernels"
         if shape.is_plain and Graphs.supports(model.config):
             forward, running = Graphs(forward, attention.kernels[0], gpu.capture), "Triton kernels, graphs"
-    probe.check(forward)
-    return forward, storage, capacity, f"CUDA, {gpu.name}, {running}"
+    return assembly.engine(forward, storage, cache_tokens, CHUNK_TOKENS, f"CUDA, {gpu.name}, {running}")
 
 
 @torch.inference_mode()
@@ -77,9 +74,9 @@ def _triton(shape: AttentionShape, capacity: int, dtype: torch.dtype, gpu: Gpu) 
     return TritonAttention(shape, capacity, dtype, gpu.device, gpu.processors, gpu.shared_bytes)
 
 
-def _capacity(entry_bytes: int, room_bytes: int, window: int, cache_tokens: int | None) -> int:
-    fitting = max(0, room_bytes) // entry_bytes
-    capacity = cache_tokens or max(min(window, _LEAST_CACHE_TOKENS), min(16 * window, fitting * 9 // 10))
-    if capacity > fitting:
-        raise ModelError(f"a cache of {capacity:,} tokens does not fit in its free memory, which holds {fitting:,}")
-    return capacity
+def _cache_size(assembly: Assembly, room_bytes: int, wanted_tokens: int | None) -> int:
+    fitting, least = assembly.tokens_in(room_bytes), min(assembly.window, _LEAST_CACHE_TOKENS)
+    tokens = wanted_tokens or max(least, min(assembly.ample_tokens, fitting * 9 // 10))
+    if tokens > fitting:
+        raise ModelError(f"a cache of {tokens:,} tokens does not fit in its free memory, which holds {fitting:,}")
+    return tokens

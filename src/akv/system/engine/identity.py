@@ -10,12 +10,12 @@ from akv import __version__
 
 
 def weights_digest(model: Any) -> str:
-    """Of a Transformers model on the CPU: its configuration and every weight, wherever it was loaded from."""
+    """Of a Transformers model: its configuration and every weight, wherever it was loaded from."""
     config = model.config.to_dict() | {"_name_or_path": None}
     digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
 
 
