@@ -88,7 +88,7 @@ def test_the_default_cache_takes_half_of_what_the_weights_leave(tiny_folder, mon
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     assert load_engine(str(tiny_folder), dtype="float32").scheduler.cache.capacity == pytest.approx(500, abs=5)
     memory.available = weights_bytes // 2
-    with pytest.raises(ModelError, match="does not fit.*--engine vllm"):
+    with pytest.raises(ModelError, match=r"does not fit.*--engine vllm"):
         load_engine(str(tiny_folder), dtype="float32")
 
 
