@@ -7,24 +7,34 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from akv.agent.language import Policy, PolicyError, load_policy
 from akv.cli.errors import CommandError
-from akv.cli.serve_flags import add_arguments
+from akv.cli.serve_flags import add_arguments, engine_of
+
+if TYPE_CHECKING:
+    from akv.system.request import Worker
 
 __all__ = ["EXTRA", "SUMMARY", "add_arguments", "run"]
 
 SUMMARY = "Serve a model over HTTP, with drop and reposition."
-EXTRA = "system"
 
 _logger = logging.getLogger("akv.serve")
 
-_SPILL_BYTES = 10 * 10**9
+
+def _extra(arguments: argparse.Namespace) -> str:
+    return "system" if engine_of(arguments) == "embedded" else "proxy"
+
+
+EXTRA = _extra
 
 
 def run(arguments: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("akv.requests").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
+    for name in ("akv.requests", "akv.system.engine.footprint"):
+        logging.getLogger(name).setLevel(logging.WARNING if arguments.quiet else logging.INFO)
     # Torch reads this as it is imported. Its spinning threads collapse when an agent's tools want a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not sys.stderr.isatty():
@@ -47,39 +57,23 @@ def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], liste
     from akv.prompt import PromptError, Renderer
     from akv.prompt.replies import Replies
     from akv.system.api import Chat, read_defaults, run_server
-    from akv.system.engine import ModelError, Worker, load_engine
+    from akv.system.request import ModelError
 
-    try:
-        # Programs read the address from the first line of our output, so no library may print before it.
-        with contextlib.redirect_stdout(sys.stderr):
-            renderer = Renderer.load(arguments.model, arguments.date)
-            replies = Replies(
-                renderer, tool_call_parser=arguments.tool_call_parser, reasoning_parser=arguments.reasoning_parser
-            )
-            defaults = read_defaults(arguments.model)
-            engine = load_engine(
-                arguments.model,
-                device=arguments.device,
-                dtype=arguments.dtype,
-                quantize=arguments.quantize,
-                kernels=arguments.kernels,
-                cache_tokens=arguments.kv_cache_tokens,
-                threads=arguments.threads,
-                stop_tokens=[*renderer.stop_tokens, *replies.stop_tokens, *defaults.stop_tokens],
-                drop_aware_eviction=not arguments.disable_drop_aware_eviction,
-                spill_dir=arguments.spill_dir,
-                spill_bytes=arguments.spill_size or _SPILL_BYTES,
-            )
-    except (PromptError, ModelError) as error:
-        raise CommandError(str(error)) from error
-    host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-    settings = f"{engine.description}; {replies.description}; policy {policy}"
-    line = f"Serving {arguments.model} at http://{host}:{listener.getsockname()[1]}/v1 ({settings})"
-    with contextlib.closing(Worker(engine)) as worker:
+    start_engine = _embedded if engine_of(arguments) == "embedded" else _on_vllm
+    with contextlib.ExitStack() as stack:
         try:
+            # Programs read the address from the first line of our output, so no library may print before it.
+            with contextlib.redirect_stdout(sys.stderr):
+                renderer = Renderer.load(arguments.model, arguments.date)
+                replies = Replies(
+                    renderer, tool_call_parser=arguments.tool_call_parser, reasoning_parser=arguments.reasoning_parser
+                )
+                defaults = read_defaults(arguments.model)
+                stop_tokens = [*renderer.stop_tokens, *replies.stop_tokens, *defaults.stop_tokens]
+                worker, window, running = stack.enter_context(start_engine(arguments, stop_tokens))
             chat = Chat(
                 arguments.model,
-                engine.window,
+                window,
                 renderer,
                 worker,
                 name=arguments.served_model_name,
@@ -88,11 +82,55 @@ def _serve(arguments: argparse.Namespace, policy: Policy, keys: list[str], liste
                 defaults=defaults,
                 max_queue=arguments.max_queue,
             )
+        except (PromptError, ModelError) as error:
+            raise CommandError(str(error)) from error
         except PolicyError as error:
             raise CommandError(f"--policy: {error}") from error
+        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+        settings = f"{running}; {replies.description}; policy {policy}"
+        line = f"Serving {arguments.model} at http://{host}:{listener.getsockname()[1]}/v1 ({settings})"
         run_server(chat, listener, lambda: print(line, flush=True), api_keys=keys, drain_s=arguments.drain_seconds)
         if not worker.alive:
             raise CommandError("the engine has died, for the reason logged above")
+
+
+@contextlib.contextmanager
+def _embedded(arguments: argparse.Namespace, stop_tokens: list[int]) -> Iterator[tuple["Worker", int, str]]:
+    """The worker, its window and its description."""
+    from akv.system.engine import Worker, load_engine
+
+    engine = load_engine(
+        arguments.model,
+        device=arguments.device or "auto",
+        dtype=arguments.dtype or "bfloat16",
+        quantize=arguments.quantize,
+        kernels=arguments.kernels or "auto",
+        cache_tokens=arguments.kv_cache_tokens,
+        threads=arguments.threads,
+        stop_tokens=stop_tokens,
+        drop_aware_eviction=not arguments.disable_drop_aware_eviction,
+        spill_dir=arguments.spill_dir,
+        spill_bytes=arguments.spill_size,
+    )
+    with contextlib.closing(Worker(engine)) as worker:
+        yield worker, engine.window, engine.description
+
+
+@contextlib.contextmanager
+def _on_vllm(arguments: argparse.Namespace, stop_tokens: list[int]) -> Iterator[tuple["Worker", int, str]]:
+    from akv.system.cluster.launch import own_vllm, running_vllm
+
+    if arguments.upstream:
+        key = (arguments.upstream_key or os.environ.get("AKV_UPSTREAM_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise CommandError("the upstream's key has a character that a header cannot carry")
+        engine = running_vllm(arguments.model, stop_tokens, arguments.upstream, key)
+    else:
+        flags = [*([f"--dtype={arguments.dtype}"] if arguments.dtype else []), *(arguments.vllm_flags or ())]
+        python, size = arguments.vllm_python, arguments.store_size
+        engine = own_vllm(arguments.model, stop_tokens, flags, python=python, store_bytes=size, quiet=arguments.quiet)
+    with engine as worker:
+        yield worker, worker.window, worker.description
 
 
 def _api_keys(given: list[str] | None) -> list[str]:

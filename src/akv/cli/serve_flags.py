@@ -5,14 +5,60 @@ import datetime
 import re
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlsplit
+
+from akv.cli.errors import CommandError
+
+_SPELLINGS = {"vllm": "--engine vllm", "upstream": "--upstream"}
+_EMBEDDED = ("embedded",)
+# The engines that take each flag, and what to do on a vLLM of our own.
+_OWNERS: dict[str, tuple[tuple[str, ...], str]] = {
+    "device": (_EMBEDDED, "vLLM runs on the device that it was built for"),
+    "dtype": (("embedded", "vllm"), ""),
+    "quantize": (_EMBEDDED, "vLLM has --quantization, after a --"),
+    "kernels": (_EMBEDDED, ""),
+    "threads": (_EMBEDDED, ""),
+    "kv_cache_tokens": (_EMBEDDED, "the cache is sized by --store-size, and by vLLM's own flags after a --"),
+    "spill_dir": (_EMBEDDED, "idle conversations stay in host memory, up to --store-size"),
+    "spill_size": (_EMBEDDED, "idle conversations stay in host memory, up to --store-size"),
+    "disable_drop_aware_eviction": (_EMBEDDED, ""),
+    "vllm_flags": (("vllm",), ""),
+    "vllm_python": (("vllm",), ""),
+    "store_size": (("vllm",), ""),
+    "upstream_key": (("upstream",), ""),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    # With "*", argparse would take the empty list that follows MODEL, and refuse what follows the "--".
+    flags = parser.add_argument("vllm_flags", nargs="+", metavar="-- FLAG", help="vLLM's own, with --engine vllm")
+    flags.required = False
+    parser.usage = "%(prog)s MODEL [options] [--engine vllm [-- FLAG ...] | --upstream URL]"
     _add_serving(parser.add_argument_group("serving").add_argument)
     _add_prompts(parser.add_argument_group("prompts and replies").add_argument)
     _add_engine(parser.add_argument_group("the engine").add_argument)
     _add_cache(parser.add_argument_group("the cache").add_argument)
+    _add_vllm(parser.add_argument_group("on vLLM").add_argument)
+
+
+def engine_of(arguments: argparse.Namespace) -> str:
+    """One of embedded, vllm and upstream. Raises `CommandError` for a flag that means nothing there."""
+    if arguments.upstream and arguments.engine == "embedded":
+        raise CommandError("--upstream cannot go with --engine embedded")
+    engine: str = "upstream" if arguments.upstream else arguments.engine or "embedded"
+    for name, (engines, advice) in _OWNERS.items():
+        if getattr(arguments, name) and engine not in engines:
+            flag = f"what follows MODEL ({arguments.vllm_flags[0]})" if name == "vllm_flags" else _spelt(name)
+            if "embedded" not in engines and engine == "embedded":
+                raise CommandError(f"{flag} needs {_SPELLINGS[engines[0]]}")
+            advice = f": {advice}" if advice and engine == "vllm" else ""
+            raise CommandError(f"{flag} has no meaning with {_SPELLINGS[engine]}{advice}")
+    return engine
+
+
+def _spelt(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _add_serving(add: Callable[..., object]) -> None:
@@ -55,20 +101,15 @@ def _add_prompts(add: Callable[..., object]) -> None:
 
 
 def _add_engine(add: Callable[..., object]) -> None:
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto is cuda where it works (default: auto)")
+    add("--engine", choices=("embedded", "vllm"), help="vllm starts a vLLM and serves through it (default: embedded)")
+    add("--device", choices=("auto", "cpu", "cuda"), help="auto is cuda where it works (default: auto)")
     add(
         "--dtype",
         choices=("bfloat16", "float32"),
-        default="bfloat16",
-        help="how weights and cache are stored (default: %(default)s)",
+        help="how weights and cache are stored (default: bfloat16, and on vLLM the model's own)",
     )
     add("--quantize", choices=("int8",), help="store the weights in 8 bits, on the CPU")
-    add(
-        "--kernels",
-        choices=("auto", "native", "torch"),
-        default="auto",
-        help="auto is the fastest that run here (default: %(default)s)",
-    )
+    add("--kernels", choices=("auto", "native", "torch"), help="auto is the fastest that run here (default: auto)")
     add("--threads", type=_integer(1), metavar="N", help="how many threads compute")
 
 
@@ -81,6 +122,13 @@ def _add_cache(add: Callable[..., object]) -> None:
         action="store_true",
         help="keep a conversation's dropped entries as long as its active ones, for comparison",
     )
+
+
+def _add_vllm(add: Callable[..., object]) -> None:
+    add("--vllm-python", metavar="PATH", help="the Python that has vLLM and AKV installed (default: this one)")
+    add("--store-size", type=_size, metavar="SIZE", help="host memory for the stored cache (default: 4GiB)")
+    add("--upstream", type=_url, metavar="URL", help="serve through a running vLLM, or a router in front of many")
+    add("--upstream-key", metavar="KEY", help="the upstream's API key (default: $AKV_UPSTREAM_KEY)")
 
 
 def _integer(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -104,6 +152,18 @@ def _folder(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("must name a folder")
     return Path(text).expanduser()
+
+
+def _url(text: str) -> str:
+    """Without `/v1`."""
+    try:
+        parts = urlsplit(text := text.strip())
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and text.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.query or parts.fragment or parts.username:
+        raise argparse.ArgumentTypeError("must be an address such as http://router:30000, with no user or query")
+    return text.rstrip("/").removesuffix("/v1")
 
 
 def _size(text: str) -> int:

@@ -15,11 +15,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--model-path", "--model", required=True, help="a Hugging Face name or a folder")
-    parser.add_argument("--tp-size", type=int, default=1, help="how many GPUs share the model: only 1")
-    arguments, others = parser.parse_known_args(argv)
-    if arguments.tp_size != 1:
-        parser.error("--tp-size must be 1: the engine runs a model on one device")
-    return cli.main(["serve", arguments.model_path, *others])
+    parser.add_argument("--tp-size", type=int, default=1, help="how many GPUs share the model; above 1, on vLLM")
+    given = list(sys.argv[1:] if argv is None else argv)
+    split = given.index("--") if "--" in given else len(given)
+    (arguments, others), vllm_flags = parser.parse_known_args(given[:split]), given[split + 1 :]
+    if arguments.tp_size < 1:
+        parser.error("--tp-size must be at least 1")
+    if arguments.tp_size > 1:
+        others, vllm_flags = ["--engine=vllm", *others], [f"--tensor-parallel-size={arguments.tp_size}", *vllm_flags]
+    return cli.main(["serve", arguments.model_path, *others, *(["--", *vllm_flags] if vllm_flags else [])])
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ Deliver = Callable[[Update | Exception], None]
 class Worker(Protocol):
     """An engine, as the API sees it."""
 
-    alive: bool
+    @property
+    def alive(self) -> bool: ...
 
     def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
         """Returns a function that cancels the request. Raises `TooLongError` or `UnsupportedError`.

@@ -34,6 +34,9 @@ def test_the_file_gives_sampling_and_stop_tokens(tmp_path, caplog, given, sampli
 def test_a_folder_without_the_file_and_a_model_in_one_file_get_the_plain_defaults(tmp_path):
     (tmp_path / "model.gguf").touch()
     assert read_defaults(str(tmp_path)) == read_defaults(str(tmp_path / "model.gguf")) == ModelDefaults()
+    assert read_defaults(f"{tmp_path}:Q8_0") == read_defaults("maker/model/model.gguf") == ModelDefaults()
+    (tmp_path / "config.json").write_text('{"eos_token_id": [4, 5], "temperature": 0.1}')
+    assert read_defaults(str(tmp_path)) == ModelDefaults(stop_tokens=(4, 5))
 
 
 def test_what_is_asked_for_and_not_implemented_is_said_once(tmp_path, caplog):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from akv.system.api.body import Fields, validate
 from akv.system.api.errors import ApiError
@@ -42,7 +42,7 @@ class _File(Fields):
 
 def read_defaults(model: str) -> ModelDefaults:
     """`model` is a Hugging Face name or a folder. Raises `ModelError` for a file that makes no sense."""
-    given = _read(model)
+    given = _read(model, _FILE) or {"eos_token_id": _read(model, "config.json").get("eos_token_id")}
     if isinstance(stop := given.get("eos_token_id"), int):
         given["eos_token_id"] = [stop]
     try:
@@ -55,15 +55,15 @@ def read_defaults(model: str) -> ModelDefaults:
     return ModelDefaults(sampling, tuple(file.eos_token_id))
 
 
-def _read(model: str) -> dict[str, Any]:
+def _read(model: str, name: str) -> dict[str, Any]:
     try:
-        path = None if Path(model).is_file() else cached_file(model, _FILE)
-    except OSError:
+        path = None if Path(model).is_file() else cached_file(model, name)
+    except (OSError, ValueError):  # there is no such file, or the name is one of GGUF's
         path = None
     try:
         given = json.loads(Path(path).read_bytes()) if path else {}
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read the {_FILE} of {model}: {error}") from error
+        raise ModelError(f"cannot read the {name} of {model}: {error}") from error
     if not isinstance(given, dict):
-        raise ModelError(f"cannot use the {_FILE} of {model}: it is not a JSON object")
+        raise ModelError(f"cannot use the {name} of {model}: it is not a JSON object")
     return given

@@ -29,7 +29,10 @@ def _remedy(error: TooLongError, plan: Plan) -> str:
         )
         return f"What the policy {plan.policy} keeps does not fit: {advice}."
     if error.limit == "cache":
-        return "Drop earlier messages with drop_message, or start the server with a larger --kv-cache-tokens."
+        return (
+            "Drop earlier messages with drop_message, or start the server with a larger --kv-cache-tokens "
+            "(on vLLM, a larger store)."
+        )
     if not schedule.drops:
         return (
             "Drop earlier messages with drop_message, and take back their positions with reposition; "

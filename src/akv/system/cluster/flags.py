@@ -1,0 +1,38 @@
+"""Which of its own flags a vLLM that we start may be given. The connector judges the settings that result."""
+
+from collections.abc import Sequence
+
+from akv.system.request import ModelError
+
+_REFUSED = {
+    "AKV starts vLLM on loopback for itself alone; AKV's own flags go before the --": (
+        "--host --port --uds --api-key --model --served-model-name --root-path --ssl-keyfile --ssl-certfile --headless "
+        "--grpc"
+    ),
+    "vLLM is sent only tokens; AKV's own flags go before the --": (
+        "--chat-template --tool-call-parser --reasoning-parser --enable-auto-tool-choice"
+    ),
+    "it would take the place of AKV's connector": "--kv-transfer-config --kv-offloading-size --kv-offloading-backend",
+    "it would change what the model's own distribution gives": (
+        "--generation-config --override-generation-config --logprobs-mode --logits-processors --disable-sliding-window"
+    ),
+    "the connector cannot be exact with it": (
+        "--speculative-config --spec-method --spec-model --spec-tokens --enable-lora"
+    ),
+    "the tokenizer would be another revision's; download that revision, and give its folder as MODEL": "--revision",
+    "the flags in a file cannot be checked; give them one by one": "--config",
+}
+
+
+def check_flags(flags: Sequence[str]) -> None:
+    """Raises `ModelError`. vLLM also takes underscores for dashes, and `--flag.key` for a part of a value."""
+    for flag in flags:
+        name = flag.partition("=")[0].partition(".")[0].replace("_", "-")
+        for reason, names in _REFUSED.items():
+            if name in names.split():
+                raise ModelError(f"vLLM cannot be given {name}: {reason}")
+
+
+def spans_machines(flags: Sequence[str]) -> bool:
+    names = {flag.partition("=")[0].replace("_", "-") for flag in flags}
+    return bool(names & {"--nnodes", "-n", "--distributed-executor-backend", "--data-parallel-address", "-dpa"})

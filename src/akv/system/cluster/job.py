@@ -1,0 +1,158 @@
+"""One request on its way through vLLM: probe, restore, stream, and start again wherever that fails."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from akv.system.cache import History, Usage
+from akv.system.cluster.enforcing import draw_allowed, is_allowed
+from akv.system.cluster.fleet import Fleet
+from akv.system.cluster.planning import Route, check_windows, extended, reply_plan
+from akv.system.cluster.protocol import Plan, segments_of
+from akv.system.cluster.upstream import Drawn, UpstreamError
+from akv.system.request import Request, TooLongError, UnavailableError, Update, output_room
+
+_logger = logging.getLogger(__name__)
+
+# After each failure in a row. The first is most often an eviction; a router needs a few to give up on a replica.
+PAUSES_S = (0, 0.1, 0.25, 0.5, 1, 2, 4, 8)
+_GREEDY_BELOW = 1e-5
+# vLLM would take these from the model's generation_config.json.
+_NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+
+
+class Job:
+    """A reply is a series of stretches, each one request to vLLM."""
+
+    def __init__(self, request: Request, fleet: Fleet, stop_tokens: frozenset[int]) -> None:
+        """Raises `TooLongError` or `UnsupportedError`."""
+        self.reply: list[int] = []
+        self.restored = False  # it computed an entry again that was lost
+        self._usage: Usage | None = None  # the prompt's, also after a failure in mid-reply
+        self._request, self._sampling, self._fleet = request, request.sampling, fleet
+        self._stop_tokens = frozenset() if request.sampling.ignore_eos else stop_tokens
+        self._history = History(request.tokens, request.operations)
+        self._room = output_room(self._history, request.sampling, fleet.window, fleet.capacity)
+        if self._history.positions.max() + 1 == fleet.window:  # vLLM wants room for a token after each segment
+            raise TooLongError("window", fleet.window, fleet.window, 1)
+        self._segments = segments_of(self._history, request.salt)
+        check_windows(self._history, self._segments, fleet.sliding_windows, self._room)
+        self._is_greedy = self._sampling.temperature < _GREEDY_BELOW
+        self._seed = secrets.randbits(64) if self._sampling.seed is None else self._sampling.seed
+        self._stretch_start = 0  # in the reply
+        self._least_to_compute = len(self._history) + 1
+        self._failures = 0  # since the last progress
+        self._is_finished = False
+
+    async def run(self, deliver: Callable[[Update], None]) -> None:
+        while not self._is_finished:
+            try:
+                await self._restore()
+                while not self._is_finished:
+                    await self._stream(deliver)
+            except UpstreamError as error:
+                if self._failures == len(PAUSES_S):
+                    _logger.error("Giving up on a request, since the upstream keeps failing: %s", error)
+                    raise UnavailableError("The upstream is failing; the server's log says why.") from error
+                self._failures += 1
+                await asyncio.sleep(PAUSES_S[self._failures - 1])
+
+    async def _restore(self) -> None:
+        conversation = self._request.conversation
+        presences = await self._fleet.probe(self._segments, conversation)
+        route = Route(self._history, self._segments, presences)
+        if route.usage.computed_tokens < self._least_to_compute:
+            self._least_to_compute, self._failures = route.usage.computed_tokens, 0
+        if not self.reply:
+            self._usage = route.usage
+        is_evicted = route.usage.miss is not None and route.usage.miss.reason == "evicted"
+        self.restored |= is_evicted or (bool(self.reply) and route.usage.computed_tokens > 1)
+        for plan in route.restorations(self._fleet.identity):
+            await self._first_token(plan, {"temperature": 0})
+        if self._history.operations and self._history.operations[-1].index == len(self._history) and self.reply:
+            # The prompt's last token is in a segment before the reply's, so no later plan would compute it.
+            await self._first_token(self._plan(0, 1), {"temperature": 0})
+
+    async def _stream(self, deliver: Callable[[Update], None]) -> None:
+        """One stretch, and one token more if the guide ended it."""
+        guide, is_seeded = self._request.guide, self._sampling.seed is not None and not self._is_greedy
+        # vLLM cannot resume a random stream, so a seeded stretch that was cut off is run again from its start.
+        place = self._stretch_start if is_seeded else len(self.reply)
+        is_forced = guide and self.reply and place == len(self.reply) and np.count_nonzero(guide.allowed()) == 1
+        fields = self._fields() | ({"seed": self._seed_at(place, 0)} if is_seeded else {})
+        if is_forced or not await self._follow(place, fields, deliver):
+            self._accept(await self._draw_allowed(), deliver)
+        self._stretch_start = len(self.reply)
+
+    async def _follow(self, place: int, fields: dict[str, Any], deliver: Callable[[Update], None]) -> bool:
+        """False if it comes to a token that the guide does not allow."""
+        guide, plan = self._request.guide, self._plan(place, self._room - place)
+        async with contextlib.aclosing(self._fleet.upstream.run(plan, fields, self._request.conversation)) as stream:
+            async for drawn in stream:
+                if place < len(self.reply):
+                    if drawn.token != self.reply[place]:  # another replica has rounded otherwise
+                        break
+                elif guide and not is_allowed(guide.allowed(), drawn.token):
+                    return False
+                else:
+                    self._accept(drawn, deliver)
+                    if self._is_finished:
+                        break
+                place += 1
+        return True
+
+    async def _draw_allowed(self) -> Drawn:
+        assert self._request.guide
+        mask = self._request.guide.allowed()
+        if self._sampling.top_logprobs is None and np.count_nonzero(mask) == 1:
+            return Drawn(int(mask.argmax()))
+        return await draw_allowed(mask, partial(self._draw, self._plan(len(self.reply), 1)))
+
+    async def _draw(self, plan: Plan, round_number: int, fields: dict[str, Any]) -> Drawn:
+        seed = self._seed_at(len(self.reply), round_number)
+        return await self._first_token(plan, self._fields() | fields | {"seed": seed})
+
+    async def _first_token(self, plan: Plan, fields: dict[str, Any]) -> Drawn:
+        (drawn,) = [drawn async for drawn in self._fleet.upstream.run(plan, fields, self._request.conversation)]
+        return drawn
+
+    def _accept(self, drawn: Drawn, deliver: Callable[[Update], None]) -> None:
+        assert self._usage
+        if self._request.guide:
+            self._request.guide.advance(drawn.token)
+        self.reply.append(drawn.token)
+        self._least_to_compute, self._failures = len(self._history) + 1, 0
+        stops, top = drawn.token in self._stop_tokens, self._sampling.top_logprobs
+        self._is_finished = stops or len(self.reply) == self._room
+        logprobs = (None, ()) if top is None else (drawn.logprob, drawn.top_logprobs[:top])
+        deliver(
+            Update(drawn.token, self._usage, "stop" if stops else "length" if self._is_finished else None, *logprobs)
+        )
+
+    def _plan(self, place: int, max_tokens: int) -> Plan:
+        """For the token at this place in the reply. A segment's key does not depend on its own tokens."""
+        history = extended(self._history, self.reply[:place])
+        return reply_plan(history, self._segments, self._fleet.identity, max_tokens)
+
+    def _fields(self) -> dict[str, Any]:
+        sampling = self._sampling
+        return _NEUTRAL | {
+            "temperature": 0 if self._is_greedy else min(sampling.temperature, 2),
+            "top_p": sampling.top_p,
+            "top_k": min(sampling.top_k, 2**31 - 1),
+            "logprobs": sampling.top_logprobs,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(self._stop_tokens),
+        }
+
+    def _seed_at(self, place: int, round_number: int) -> int:
+        """A draw that follows a rejected one must not share its noise."""
+        digest = hashlib.sha256(f"{self._seed % 2**64} {place} {round_number}".encode()).digest()
+        return int.from_bytes(digest[:8]) >> 1

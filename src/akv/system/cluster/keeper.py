@@ -1,0 +1,42 @@
+"""`python keeper.py COMMAND...` runs a command until it ends or our stdin closes, and then ends all that it started.
+
+The kernel closes that pipe however the server dies, so vLLM's processes never stay behind with a GPU's memory.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+_GRACE_S = 15
+
+
+def main(command: list[str]) -> int:
+    # A service manager may signal every process at once, and this one has to be the last.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+    except OSError as error:
+        print(f"error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    threading.Thread(target=_stop_when_left, args=(child,), daemon=True).start()
+    status = child.wait()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+    return status if status >= 0 else 128 - status
+
+
+def _stop_when_left(child: "subprocess.Popen[bytes]") -> None:
+    os.read(0, 1)
+    child.terminate()
+    try:
+        child.wait(_GRACE_S)
+    except subprocess.TimeoutExpired:
+        child.kill()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""From a history and what a replica has of it: the plans to send, and the counters. Integers only."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from akv.system.cache import History, Miss, Usage
+from akv.system.cache.plan import Plan as Needs
+from akv.system.cache.runs import Ints
+from akv.system.cluster.protocol import Plan, Presence, Segment, plan_for
+from akv.system.request import UnsupportedError
+
+
+class Route:
+    """The requests that lead from what a replica has to the history's next token."""
+
+    def __init__(self, history: History, segments: Sequence[Segment], presences: Sequence[Presence]) -> None:
+        self._history, self._segments = history, segments
+        resident, known = np.zeros((2, len(history)), dtype=bool)
+        for start, presence in zip(history.segment_starts, presences, strict=True):
+            known[start : start + presence.known_tokens] = True
+            for first, stop in presence.resident:
+                resident[start + first : start + stop] = True
+        needs = Needs(history, resident)
+        self._compute = needs.compute
+        last_known = max((n for n, each in enumerate(presences) if each.known_tokens or each.forks), default=0)
+        miss = _miss(needs.compute[:-1], known, history.segment_starts[last_known], presences[last_known])
+        self.usage: Usage = replace(needs.usage(last_known), miss=miss)
+
+    def restorations(self, identity: str) -> Iterator[Plan]:
+        """In order: all that must run before `reply_plan`."""
+        return _plans(self._history, self._segments, _run_stops(self._history, self._compute)[:-1], identity)
+
+
+def reply_plan(history: History, segments: Sequence[Segment], identity: str, max_tokens: int) -> Plan:
+    """Where an operation follows the last token it draws only one, since the rest see what that leaves."""
+    segment = _segment_of(history, len(history) - 1)
+    max_tokens = max_tokens if segment == len(history.operations) else 1
+    return plan_for(history, segments, history.view(segment), identity, max_tokens)
+
+
+def extended(history: History, reply: Sequence[int]) -> History:
+    return History(np.append(history.tokens, reply), history.operations) if reply else history
+
+
+def check_windows(history: History, segments: Sequence[Segment], windows: Sequence[int], max_tokens: int) -> None:
+    """Raises `UnsupportedError` if vLLM could not compute the history from nothing, whatever is resident today."""
+    if not windows or all(operation.reposition for operation in history.operations):
+        return
+    if max_tokens > 1:  # the first token stands for the reply, which may begin a segment of its own
+        history, max_tokens = extended(history, [0]), max_tokens - 1
+    stops = _run_stops(history, Needs.cold(history).compute)
+    for stop, plan in zip(stops, _plans(history, segments, stops, ""), strict=True):
+        plan = replace(plan, max_tokens=max_tokens) if stop == len(history) else plan
+        if window := next(filter(plan.gap_in_window, windows), None):
+            raise UnsupportedError(
+                f"A drop leaves a gap inside this model's sliding window of {window} tokens, which the vLLM engine "
+                "cannot compute exactly. Add a reposition at the same message as each drop."
+            )
+
+
+def _plans(history: History, segments: Sequence[Segment], stops: Sequence[int], identity: str) -> Iterator[Plan]:
+    view = None
+    for stop in stops:
+        view = history.view(_segment_of(history, stop - 1), view)
+        yield plan_for(history, segments, view, identity, 1, stop)
+
+
+def _run_stops(history: History, indices: Ints) -> list[int]:
+    """Where each run of consecutive indices within one segment ends."""
+    ends = (np.diff(indices, append=-1) != 1) | np.isin(indices + 1, history.segment_starts)
+    stops: list[int] = (indices[ends] + 1).tolist()
+    return stops
+
+
+def _segment_of(history: History, index: int) -> int:
+    return bisect_right(history.segment_starts, index) - 1
+
+
+def _miss(computed: Ints, known: np.ndarray, last_start: int, last: Presence) -> Miss | None:
+    if len(evicted := computed[known[computed]]):
+        return Miss("evicted", int(evicted[0]))
+    fork = last_start + last.known_tokens
+    return Miss("changed", fork) if last.forks and 0 < fork < len(known) else None

@@ -1,0 +1,17 @@
+import pytest
+
+from akv.system.cluster import job
+from tests.system.cluster.fake_vllm import serving
+
+
+@pytest.fixture(scope="session")
+def fake_server():
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def fake(fake_server, monkeypatch):
+    monkeypatch.setattr(job, "PAUSES_S", [0] * len(job.PAUSES_S))
+    fake_server.reset()
+    return fake_server
