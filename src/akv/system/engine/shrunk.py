@@ -1,4 +1,4 @@
-"""A small random model that attends as a large one does: the same layers, heads, windows and positions."""
+"""Small random models that attend as a large one does: the same layers, heads, windows and positions."""
 
 import re
 from contextlib import suppress
@@ -18,19 +18,25 @@ _LIMITS = {
 }
 # What modules call the numbers that narrowing a model must leave alone.
 _SIZE_OF_ATTENTION = re.compile("head|rotary|rope|scaling")
+_DEPTHS = (4, 6, 8, 12)
 _PLACES = 1 << 16  # how far into the random numbers that they share a matrix may start
 
 
-def shrunk_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """It is narrow too, unless the model works out the size of its heads or its state from its width."""
+def shrunk_model(config: Any, dtype: torch.dtype = torch.float32, *, all_layers: bool = False) -> Any:
+    """It is narrow too, unless the model works out the size of its heads or its state from its width.
+
+    Without `all_layers` it is just deep enough to have every kind of layer.
+    """
     small = unquantized(config)
     settings = vars(small)  # past the config's checks and conversions, which are for the real sizes
     for pattern, limit in _LIMITS.items():
         settings |= {name: _at_most(value, limit) for name, value in settings.items() if re.search(pattern, name)}
     settings["pad_token_id"] = 0 if settings.get("pad_token_id") is not None else None
+    if not all_layers:
+        small = _shallow(small)
     with suppress(Exception):  # a model that cannot be narrowed may fail in any way
         narrow = _narrowed(small)
-        if _sizes(skeleton(narrow)) == _sizes(skeleton(config)):
+        if _sizes(skeleton(narrow)) == _sizes(skeleton(small)):
             return _random_model(narrow, dtype)
     return _random_model(small, dtype)
 
@@ -57,6 +63,33 @@ def _sizes(model: Any) -> dict[str, object]:
         if isinstance(module, torch.nn.Conv1d):  # as wide as a recurrent state
             sizes[path] = module.weight.shape
     return sizes
+
+
+def _shallow(config: Any) -> Any:
+    kinds = _kinds_of_layer(skeleton(config))
+    for depth in (depth for depth in _DEPTHS if kinds and depth < config.num_hidden_layers):
+        with suppress(Exception):
+            cut = unquantized(config)
+            vars(cut).update({name: each[:depth] for name, each in _by_layer(config).items()}, num_hidden_layers=depth)
+            if _kinds_of_layer(skeleton(cut)) == kinds:
+                return cut
+    return config
+
+
+def _by_layer(config: Any) -> dict[str, list[Any]]:
+    lists = {name: value for name, value in vars(config).items() if isinstance(value, list)}
+    return {name: value for name, value in lists.items() if len(value) == config.num_hidden_layers}
+
+
+def _kinds_of_layer(model: Any) -> set[str]:
+    """All that tells one layer from another, but for its number."""
+    kinds = set()
+    for index, layer in enumerate(getattr(model.base_model, "layers", ())):
+        traits = [(name, value) for module in layer.modules() for name, value in vars(module).items()]
+        plain = [(name, value) for name, value in traits if isinstance(value, int | float | str | None)]
+        settings = [each[index] for each in _by_layer(model.config).values()]
+        kinds.add(repr((layer, settings, [each for each in plain if not re.match("_|layer_id|training", each[0])])))
+    return kinds
 
 
 def _random_model(config: Any, dtype: torch.dtype) -> Any:

@@ -12,7 +12,7 @@ from akv.system.engine.architecture import shape_of, window_of
 from akv.system.engine.checkpoint import quietly, read_config, stored_as
 from akv.system.engine.failures import explained
 from akv.system.engine.footprint import footprint_of
-from akv.system.engine.load import assemble
+from akv.system.engine.cpu import assemble
 from akv.system.engine.mixers import find_mixers, has_mixers
 from akv.system.engine.shrunk import shrunk_model
 from akv.system.kernels.layered import ModelShape
@@ -83,11 +83,13 @@ def _examine(verdict: Verdict, config: Any, dtype: str, quantize: str | None) ->
     )
     verdict.fits = footprint.peak_bytes <= verdict.free_bytes
     with explained(f"cannot tell whether {verdict.model} runs, since Transformers fails on a shrunk copy of it"):
-        shrunk = shrunk_model(config)
+        deep, shallow = shrunk_model(config, getattr(torch, dtype), all_layers=True), shrunk_model(config)
     with explained(f"cannot run {verdict.model} exactly"):
-        shape = shape_of(shrunk, window)
-        assemble(shrunk)
-        mixers = find_mixers(shrunk_model(config, getattr(torch, dtype))) if has_mixers(config) else []
+        assemble(shallow)
+        mixers = find_mixers(deep) if has_mixers(config) else []
+        for mixer in mixers:  # slow, and no part of the shape
+            mixer.module.forward = lambda hidden_states, *_, **__: hidden_states
+        shape = shape_of(deep, window)
     verdict.attention_layers = _layers(shape)
     verdict.recurrent_layers, verdict.state_bytes = len(mixers), sum(mixer.state_bytes for mixer in mixers)
     verdict.cache_bytes_per_token = shape.entry_bytes(getattr(torch, dtype))
