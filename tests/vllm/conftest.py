@@ -1,4 +1,4 @@
-"""A real vLLM on the CPU, from the environment that `make vllm-setup` installs. Each takes gigabytes: run one at a time."""
+"""A real vLLM on the CPU, from the environment that `make vllm-setup` installs. Each takes gigabytes of memory."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "OMP_WAIT_POLICY": "PASSIVE",
+    "TORCHDYNAMO_DISABLE": "1",  # or the first request for log-probabilities waits for a C++ compiler
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker runs in the engine's process, which starts sooner
 }
 
 
@@ -55,14 +57,22 @@ def vllm_environment():
 def start_vllm(vllm_python, vllm_environment, tmp_path_factory):
     """`with start_vllm(model, *flags) as vllm` serves in float32 on loopback. Later flags override earlier ones.
 
-    `store_bytes=None` leaves the connector out. A tiny model needs `head_dim=32`, the least that vLLM's CPU kernel takes.
+    `store_bytes=None` leaves the connector out. A tiny model needs `head_dim=32`, the least that vLLM's kernel takes.
     """
 
     @contextlib.contextmanager
     def start(model, *flags, store_bytes=2**28, port=0, env=None):
         with socket.create_server(("127.0.0.1", port)) as free:
             port = free.getsockname()[1]
-        command = [vllm_python, "-P", "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host=127.0.0.1"]
+        command = [
+            vllm_python,
+            "-P",
+            "-m",
+            "vllm.entrypoints.launchers.api_server.entry",
+            "--model",
+            model,
+            "--host=127.0.0.1",
+        ]
         command += [f"--port={port}", "--dtype=float32", "--enforce-eager"]
         command += [*(vllm_flags(store_bytes) if store_bytes is not None else ()), *flags]
         log = tmp_path_factory.mktemp("vllm") / "log"

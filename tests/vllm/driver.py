@@ -5,7 +5,7 @@ import random
 import httpx
 import pytest
 
-from akv.system.cache import History
+from akv.system.cache import History, Operation
 from akv.system.cluster.protocol import RECEIPT, Probe, plan_for, read_report, segments_of, served
 from tests.schedules import reference_logprobs
 

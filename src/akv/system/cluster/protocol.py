@@ -114,7 +114,7 @@ class Handshake:
     token_bytes: int  # in the store, over all tensor-parallel ranks
     sliding_windows: tuple[int, ...]
     tensor_parallel_size: int
-    data_parallel_size: int  # each rank has a store of its own
+    data_parallel_size: int  # each rank has a store of its own; vLLM tells those of a dense model that it is 1
     akv_version: str
     vllm_version: str
 
@@ -135,7 +135,7 @@ class Presence:
 
     resident: tuple[Span, ...]
     known_tokens: int  # this many were stored at some time; those of them that are not resident were evicted
-    forks: bool  # another history has other tokens from there on
+    forks: bool  # some history went on from there, with tokens or with an operation
 
 
 @dataclass(frozen=True, slots=True)

@@ -140,6 +140,8 @@ class Ledger:
         own = plan.segments[-1]
         segment = Segment(own.key, np.array(computed[first:], dtype=np.int64))
         self.store.release_holds([*plan.segments[:-1], Segment(own.key, own.tokens[: len(segment.tokens)])])
+        if len(plan.segments) > 1:
+            self.store.close(plan.segments[-2])
         offsets, slots = self.store.add(segment, len(own.tokens), admitted.slots[:first], self._reserved_tokens)
         self._saved_tokens += len(slots)
         return Copy(first + offsets, slots) if len(slots) else None

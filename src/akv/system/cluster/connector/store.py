@@ -65,6 +65,10 @@ class Store:
             for node in self._tree.passed(segment):
                 self._release(node)
 
+    def close(self, segment: Segment) -> None:
+        """Notes that an operation followed, so that a history with another one is known to have changed."""
+        self._tree.close(segment)
+
     def add(self, segment: Segment, prompt_tokens: int, seen: Ints, kept_free_tokens: int) -> tuple[Ints, Ints]:
         """Finds slots for the entries that have none, from the first, while `kept_free_tokens` stay unpinned.
 

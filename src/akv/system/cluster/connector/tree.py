@@ -18,6 +18,7 @@ class Node:
     tokens: Ints
     handles: Ints  # one for each token; the store says which are still good
     children: dict[int, "Node"] = field(default_factory=dict)
+    closed: bool = False  # some history has an operation after the last token
 
 
 class Tree:
@@ -26,13 +27,13 @@ class Tree:
         self.tokens = 0
 
     def find(self, segment: Segment) -> tuple[Ints, bool]:
-        """Handles for as many of the tokens as are known, and whether other tokens are known to come next."""
+        """Handles for as many of the tokens as are known, and whether any history is known to go on from there."""
         path = list(self._walk(segment))
         if not path:
             return _EMPTY, False
         handles = np.concatenate([node.handles[:length] for node, length in path])
         node, length = path[-1]
-        return handles, len(handles) < len(segment.tokens) and (length < len(node.tokens) or bool(node.children))
+        return handles, length < len(node.tokens) or bool(node.children) or node.closed
 
     def passed(self, segment: Segment) -> list[Node]:
         """The nodes whose ends the tokens reach."""
@@ -52,6 +53,11 @@ class Tree:
         leaf = parent.children[int(segment.tokens[done])] = Node(segment.tokens[done:].copy(), handles[done:].copy())
         self.tokens += len(leaf.tokens)
         return leaf
+
+    def close(self, segment: Segment) -> None:
+        handles, _ = self.find(segment)
+        if len(handles) == len(segment.tokens) > 0:
+            self.insert(segment, handles).closed = True
 
     def prune(self, resident: Callable[[Ints], NDArray[np.bool_]]) -> None:
         """Forgets the nodes that lead to nothing resident."""

@@ -1,0 +1,151 @@
+"""The worker's side, on stand-ins for vLLM's modules with the layouts and rotary schemes that it may meet."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from akv.system.cluster.connector import survey
+from akv.system.cluster.connector.copier import Copier
+from akv.system.cluster.connector.ledger import Copy
+from akv.system.cluster.connector.pages import Pages
+from akv.system.request import ModelError
+
+HEADS, DIM, BLOCKS, BLOCK_TOKENS, HIDDEN, WINDOW = 2, 8, 6, 16, 12, 5000
+
+
+class Kernel(nn.Module):
+    num_heads = num_kv_heads = HEADS
+    head_size = head_size_v = DIM
+
+    def __init__(self, layout, dtype):
+        super().__init__()
+        self.layout, self.impl = layout, SimpleNamespace(do_kv_cache_update=self.write, alibi_slopes=None)
+        self.tokens = BLOCK_TOKENS // 4 if layout == "small blocks" else BLOCK_TOKENS
+        blocks = BLOCKS * BLOCK_TOKENS // self.tokens
+        self.kv_cache = torch.zeros(blocks, HEADS, self.tokens, 2 * DIM, dtype=dtype)
+        if layout == "strided":  # token-major, and sharing each block's memory with another layer
+            self.kv_cache = torch.zeros(blocks, 2, self.tokens, HEADS, 2 * DIM, dtype=dtype)[:, 1].transpose(1, 2)
+
+    def write(self, layer, keys, values, cache, slots):
+        for slot, key, value in zip(slots.tolist(), keys, values, strict=True):
+            block, offset = cache[slot // self.tokens], slot % self.tokens
+            if self.layout == "transposed keys":
+                halves = block.view(HEADS, 2, -1)
+                halves[:, 0].view(HEADS, DIM, -1)[:, :, offset] = key
+                halves[:, 1].view(HEADS, -1, DIM)[:, offset] = value
+            else:
+                block[:, offset] = torch.cat([key, value], dim=-1) * (0.5 if self.layout == "scaling" else 1)
+
+    def forward(self, query, key, value):
+        raise AssertionError("attention must not run")
+
+
+class Rotary(nn.Module):
+    def __init__(self, pairs=DIM // 2, interleaved=False, slowed=1.0, magnitude=1.0):
+        super().__init__()
+        self.frequencies = 100.0 ** -(torch.arange(pairs) / pairs) / slowed
+        self.pairs = [(2 * n, 2 * n + 1) if interleaved else (n, pairs + n) for n in range(pairs)]
+        self.magnitude = magnitude
+
+    def _compute_cos_sin_cache(self):
+        angles = torch.outer(torch.arange(WINDOW), self.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
+
+    def forward(self, positions, vectors):
+        turned = vectors.clone()
+        for frequency, (a, b) in zip(self.frequencies, self.pairs, strict=True):
+            number = torch.complex(vectors[..., a], vectors[..., b]) * torch.exp(1j * positions[:, None] * frequency)
+            turned[..., a], turned[..., b] = number.real * self.magnitude, number.imag * self.magnitude
+        return turned
+
+
+class Attention(nn.Module):
+    def __init__(self, rotary, applied=True, layout="plain", dtype=torch.float32, after=lambda at, q, k: (q, k)):
+        super().__init__()
+        self.rotary, self.attn, self.applied, self.after = rotary, Kernel(layout, dtype), applied, after
+        self.weight = torch.randn(HIDDEN, 3 * HEADS * DIM, generator=torch.Generator().manual_seed(1))
+
+    def project(self, positions, hidden_states):
+        q, k, v = (hidden_states.float() @ self.weight).view(-1, 3, HEADS, DIM).unbind(1)
+        if self.applied:
+            q, k = self.after(positions, self.rotary(positions, q), self.rotary(positions, k))
+        return [vectors.flatten(1).to(self.attn.kv_cache.dtype) for vectors in (q, k, v)]
+
+    def forward(self, positions, hidden_states):
+        return self.attn(*self.project(positions, hidden_states))
+
+
+def rotations_of(*modules):
+    layers = {f"layer {number}": module.attn for number, module in enumerate(modules)}
+    return survey.rotations_of(layers, {module.attn: module for module in modules}, HIDDEN, WINDOW)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["plain", "transposed keys", "strided", "small blocks"])
+def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(layout, dtype):
+    schemes = [Rotary(), Rotary(interleaved=True), Rotary(2), Rotary(3, True), Rotary(slowed=4, magnitude=1.3)]
+    modules = [Attention(rotary, True, layout, dtype) for rotary in schemes] + [
+        Attention(Rotary(), False, layout, dtype)
+    ]
+    pages = [Pages(module.attn, BLOCK_TOKENS) for module in modules]
+    copier = Copier(list(zip(pages, rotations_of(*modules), strict=True)), BLOCK_TOKENS, 2**16)
+    hidden = torch.randn(20, HIDDEN, generator=torch.Generator().manual_seed(2))
+    slots, turns = np.arange(20)[::-1] * 2, np.repeat([-900, 0, -3, 40], 5)
+
+    def compute(module, positions, blocks, places):
+        _, keys, values = module.project(torch.tensor(positions), hidden)
+        paged = torch.tensor([blocks[place // BLOCK_TOKENS] * BLOCK_TOKENS + place % BLOCK_TOKENS for place in places])
+        module.attn.write(None, keys.view(-1, HEADS, DIM), values.view(-1, HEADS, DIM), module.attn.kv_cache, paged)
+
+    for module in modules:
+        compute(module, np.arange(700, 720), [4, 1], range(5, 25))
+    copier.save([4, 1], Copy(np.arange(5, 25), slots))
+    expected = []
+    for module in modules:
+        compute(module, np.arange(700, 720) + turns, [5, 2], range(9, 29))
+        expected.append(module.attn.kv_cache.clone())
+        module.attn.kv_cache.unflatten(0, (BLOCKS, -1))[[5, 2]] = 0
+    copier.load([5, 2], Copy(np.arange(9, 29), slots, turns))
+    for module, cache in zip(modules, expected, strict=True):
+        torch.testing.assert_close(module.attn.kv_cache, cache, rtol=0, atol=2e-3 if dtype == torch.float32 else 0.13)
+
+
+def test_a_slot_that_was_never_saved_is_not_loaded():
+    module = Attention(Rotary())
+    copier = Copier([(Pages(module.attn, BLOCK_TOKENS), *rotations_of(module))], BLOCK_TOKENS, 1000)
+    assert (copier.token_bytes, copier.capacity_tokens) == (128, 7)
+    with pytest.raises(IndexError):
+        copier.save([BLOCKS], Copy(np.array([0]), np.array([3])))
+    with pytest.raises(LookupError, match="never saved"):
+        copier.load([1], Copy(np.array([0]), np.array([3]), np.array([0])))
+
+
+def test_a_backend_that_changes_what_it_is_given_is_refused():
+    with pytest.raises(ModelError, match="as they were written"):
+        Pages(Kernel("scaling", torch.float32), BLOCK_TOKENS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda at, q, k: (q * (1 + 0.07 * (at >= 4096))[:, None, None], k),
+        lambda at, q, k: (q, k * torch.linspace(0.5, 1.5, DIM)),
+    ],
+    ids=["queries scaled at far positions", "a weighted norm after the turn"],
+)
+def test_a_layer_that_does_more_than_turn_is_refused_by_name(after, dtype):
+    with pytest.raises(ModelError, match="in layer 1, a position does more than turn"):
+        rotations_of(Attention(Rotary(), dtype=dtype), Attention(Rotary(), dtype=dtype, after=after))
+
+
+def test_alibi_and_a_model_without_rotary_positions_are_refused():
+    module = Attention(Rotary(), applied=False)
+    with pytest.raises(ModelError, match="no rotary positions"):
+        rotations_of(module)
+    module.attn.impl.alibi_slopes = torch.ones(HEADS)
+    with pytest.raises(ModelError, match="ALiBi"):
+        rotations_of(module)

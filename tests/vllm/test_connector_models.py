@@ -1,0 +1,91 @@
+"""A vLLM for each rotary scheme, each kind of parallelism and each refusal."""
+
+import pytest
+
+from akv.system.cache import Operation
+from akv.system.cluster.protocol import served
+from tests.families import FAMILIES
+from tests.tiny import save_tiny_model, tiny_model
+from tests.vllm.driver import SAMPLING, Driver, agent, text
+
+SHAPE = {"head_dim": 32, "hidden_size": 128, "intermediate_size": 128}  # sizes that vLLM's CPU kernels take
+LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
+    "short_factor": [1 + pair / 4 for pair in range(12)],
+    "long_factor": [4.0] * 12,
+}
+MODELS = {
+    "llama 3": {},  # scaled by wavelength
+    "qwen2": {},  # YaRN
+    "glm-4": {},  # half of each head, in interleaved pairs
+    "gemma 3": {},  # windows, and other frequencies on their layers
+    "phi-3": {"rope_parameters": LONGROPE},  # three quarters of each head, and a window on every layer
+    "gpt-oss": {},  # YaRN, windows, sinks and experts
+}
+
+
+@pytest.fixture
+def serve_family(start_vllm, tmp_path):
+    def start(name, *flags, **options):
+        settings = FAMILIES[name] | SHAPE | MODELS.get(name, {})
+        server = start_vllm(save_tiny_model(tmp_path, **settings), "--max-model-len=1024", *flags, **options)
+        return server, tiny_model(**settings)
+
+    return start
+
+
+def exercise(driver):
+    assert driver.handshake.refusal is None
+    list(agent(driver, "repositioned", turns=6))
+    list(agent(driver, "with gaps", turns=6, reposition=False))
+    # Far turns, and old entries brought back into any window.
+    tokens = text(900, 0)
+    operations = [Operation(700, ((3, 400),)), Operation(880, ((410, 878),), reposition=True)]
+    driver.ask(tokens, operations, max_tokens=12)
+    print(f"worst difference: {driver.worst:.1e}")
+
+
+def exercise_windows(driver):
+    (window,) = driver.handshake.sliding_windows
+    for kept in range(window - 3, window + 1):
+        tokens, operations = text(42, kept), [Operation(40, ((10, 40 - kept),))]
+        if kept >= window - 1:
+            driver.ask(tokens, operations, max_tokens=8)
+        else:
+            driver.restore(tokens, operations)
+            assert driver.post(driver.plan(tokens, operations).body()).status_code == 500
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_rotary_scheme_agrees_with_the_reference(serve_family, name):
+    server, model = serve_family(name)
+    with server as vllm:
+        driver = Driver(vllm.url, model)
+        exercise(driver)
+        if "sliding_window" in FAMILIES[name]:
+            exercise_windows(driver)
+
+
+def test_tensor_parallelism_of_two_agrees_with_the_reference(serve_family):
+    server, model = serve_family("qwen3", "--tensor-parallel-size=2")
+    with server as vllm:
+        driver = Driver(vllm.url, model)
+        assert (driver.handshake.tensor_parallel_size, driver.handshake.token_bytes) == (2, 2 * 2 * 2 * 32 * 4)
+        assert driver.post(driver.plan(text(9, 0), [Operation(8, ((0, 1),))]).body()).status_code == 500
+        exercise(driver)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "reason"),
+    [
+        ("phi-3", "--max-model-len=2048", "set --max-model-len 1024"),
+        ("llama", "--kv-transfer-config.kv_load_failure_policy=recompute", "kv_load_failure_policy"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_and_serves_no_plan(serve_family, name, flag, reason):
+    server, _ = serve_family(name, flag)
+    with server as vllm:
+        driver = Driver(vllm.url)
+        assert reason in driver.handshake.refusal
+        response = driver.post(driver.plan(text(9, 0), max_tokens=5).body() | SAMPLING)
+        assert response.status_code == 500 or not served(response.json()["choices"][0])
+        assert driver.post({"prompt": [5, 6], "max_tokens": 2}).is_success
