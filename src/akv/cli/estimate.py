@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from akv.lab.estimate.comparison import Comparison
 
 SUMMARY = "Estimate what recorded agent runs would cost under each policy, with no weights and no server."
-_QUALITY_RUNS = 8
+_QUALITY_RUNS = 6
 
 
 def EXTRA(arguments: argparse.Namespace) -> str:

@@ -4,12 +4,12 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 from akv.agent import CachePolicy, JsonDict, PolicyError, language, load_policy
-from akv.agent.language._settings import _count, hint, shown
+from akv.agent.language._settings import OPTIONS, _count, hint, shown
 from akv.agent.language._strings import split_options, split_string
 from akv.agent.policies.utils.tokenization import ModelTokenCounter
 from akv.lab.errors import LabError
@@ -87,14 +87,13 @@ def read_policy(spec: str) -> Policy:
         message = str(error).replace("rolling", "trim") if rival else str(error)
         if message.startswith("unknown policy"):
             message += ", and the rivals trim and summarise"
-        raise LabError(
-            message.replace("Its options are keep,", "Its options are keep, batch,") if rival else message
-        ) from error
+        raise LabError(message) from error
     return Policy(str(decisions), decisions)
 
 
 def _read_trim(spec: str) -> Policy:
     _, options = split_string(spec.replace("trim", "rolling", 1))
+    _check_known("trim", options, [*OPTIONS["rolling"], "batch", "tokenizer"])
     batch_turns = _count("batch", options.pop("batch", 1))
     decisions = load_policy("rolling:" + ",".join(f"{key}={json.dumps(value)}" for key, value in options.items()))
     return Policy(_trim_name(decisions, batch_turns), decisions, True, batch_turns)
@@ -105,16 +104,12 @@ def _trim_name(decisions: language.Policy, batch_turns: int) -> str:
 
 
 def _read_summarise(rest: str) -> Policy:
-    known = [field.name for field in fields(Summarising)]
     # The messages of `budget` fit, as its first option is `tokens` too.
     try:
         options = split_options("budget", rest[1:]) if rest.startswith(":") else {}
     except PolicyError as error:
         raise PolicyError(str(error).replace("budget", "summarise")) from error
-    for option in options:
-        if option not in known:
-            nearest = hint(option, known)
-            raise PolicyError(f"summarise has no option {shown(option)}{nearest} Its options are {', '.join(known)}")
+    _check_known("summarise", options, [field.name for field in fields(Summarising)])
     if "tokens" not in options:
         raise PolicyError("summarise needs the size of prompt at which to do so: write summarise:tokens=N")
     counts = {option: _count(option, value) for option, value in options.items()}
@@ -125,6 +120,13 @@ def _read_summarise(rest: str) -> Policy:
     if settings.summary_tokens > _LONGEST_SUMMARY_TOKENS:
         raise PolicyError(f"summary_tokens is at most {_LONGEST_SUMMARY_TOKENS}, not {settings.summary_tokens}")
     return Policy(str(settings), load_policy("full"), edits_text=True, summarising=settings)
+
+
+def _check_known(name: str, options: Iterable[str], known: Sequence[str]) -> None:
+    for option in options:
+        if option not in known:
+            nearest = hint(option, known)
+            raise PolicyError(f"{name} has no option {shown(option)}{nearest} Its options are {', '.join(known)}")
 
 
 def trimmed_ids(messages: Sequence[JsonDict], dropped: Set[int]) -> Iterator[tuple[int, bool]]:

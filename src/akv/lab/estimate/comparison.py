@@ -35,6 +35,11 @@ class Comparison:
     def cost_usd(self, each: Estimate) -> float:
         return each.cost_usd(self.terms.prices)
 
+    def scored(self, each: Estimate) -> Quality | None:
+        """None also if the policy did not act before any reply that was scored."""
+        quality = self.quality.get(each.policy.name)
+        return quality if quality and (quality.changed_replies or each.policy.name == "full") else None
+
     def beaten_by(self, each: Estimate) -> list[Estimate]:
         """The rivals that cost less than a cache policy, and overflow no more often. The cheapest is first."""
         rivals = [rival for rival in self.estimates if rival.policy.is_rival and not each.policy.is_rival]

@@ -30,7 +30,7 @@ def to_json(comparison: Comparison) -> JsonDict:
 
 
 def _policy_json(comparison: Comparison, each: Estimate) -> JsonDict:
-    prices, quality = comparison.terms.prices, comparison.quality.get(each.policy.name)
+    prices, quality = comparison.terms.prices, comparison.scored(each)
     return {
         "policy": each.policy.name,
         "rival": each.policy.is_rival,
@@ -57,9 +57,11 @@ def table(comparison: Comparison) -> list[list[str]]:
         tokens = counts.computed_tokens, counts.cached_tokens, counts.output_tokens, counts.peak_active_tokens
         row = [each.policy.name, f"{each.runs_acted_on:,}", *map(_short, tokens), f"{usd:,.{decimals}f}"]
         row.append(f"{usd / full_usd:.2f}")
-        if quality := comparison.quality.get(each.policy.name):
+        if quality := comparison.scored(each):
             loss = quality.loss
             row.append(f"{loss.value:+.3f}" + ("" if loss.low is None else f" ({loss.low:+.3f}, {loss.high:+.3f})"))
+        elif comparison.quality:
+            row.append("not tested")
         rows.append([*row, ", ".join(marks(comparison, each))])
     return rows
 
@@ -77,6 +79,6 @@ def print_table(comparison: Comparison) -> None:
 
 def _short(count: int) -> str:
     for size, suffix in ((10**9, "G"), (10**6, "M"), (10**3, "K")):
-        if count >= 10 * size:
-            return f"{count / size:,.{int(count < 100 * size)}f}{suffix}"
-    return f"{count:,}"
+        if count >= size:
+            return f"{count / size:.{(count < 10 * size) + (count < 100 * size)}f}{suffix}"
+    return str(count)

@@ -13,7 +13,7 @@ _PREVIEW_LETTERS = 120
 def page_data(comparison: Comparison) -> JsonDict:
     policies = []
     for each in comparison.estimates:
-        quality = comparison.quality.get(each.policy.name)
+        quality = comparison.scored(each)
         policies.append(
             {
                 "name": each.policy.name,

@@ -89,9 +89,10 @@ function axes(svg, across, up) {
 function drawTrade() {
   const svg = $("trade");
   const measured = data.policies[0].loss;
-  const points = data.policies.map((policy) => {
+  const points = data.policies.flatMap((policy, number) => {
+    if (measured && !policy.loss) return [];
     const [value, low, high] = measured ? policy.loss : [policy.meanActive];
-    return { ...policy, value, low: low ?? value, high: high ?? value };
+    return { ...policy, colour: colours[number], value, low: low ?? value, high: high ?? value };
   });
   const padded = (low, high) => {
     const room = (high - low || high || 0.1) * 0.08;
@@ -100,23 +101,23 @@ function drawTrade() {
   const range = (low, high) => padded(Math.min(...points.map((p) => p[low])), Math.max(...points.map((p) => p[high])));
   const across = { ...range("usd", "usd"), write: usd, title: "USD for all runs" };
   const [x, y] = axes(svg, across, { ...range("low", "high"), write: measured ? usd : brief });
-  points.forEach((point, number) => {
-    const [at, stroke] = [x(point.usd), colours[number]];
+  points.forEach((point) => {
+    const [at, stroke] = [x(point.usd), point.colour];
     shape(svg, "line", { x1: at, x2: at, y1: y(point.low), y2: y(point.high), stroke, opacity: 0.55 });
     shape(svg, "circle", { cx: at, cy: y(point.value), r: 5, stroke, "stroke-width": 2.5, fill: point.rival ? "var(--paper)" : stroke });
   });
   explain(svg, (left, top) => {
-    const near = points.flatMap((point, number) => {
+    const near = points.flatMap((point) => {
       if (Math.hypot(x(point.usd) - left, y(point.value) - top) > 14) return [];
       const figure = measured ? `loss ${point.value.toFixed(3)}` : `${brief(point.value)} active`;
-      return [keyed(colours[number], `${point.name}: ${usd(point.usd)} USD, ${figure}`)];
+      return [keyed(point.colour, `${point.name}: ${usd(point.usd)} USD, ${figure}`)];
     });
     return near.length ? near : null;
   });
   $("trade-title").replaceChildren(measured ? "Loss of quality against cost" : "Mean active tokens against cost");
   $("trade-note").replaceChildren(
     "Rivals are rings. ",
-    measured ? "Lower left is better." : "For cost against quality, run akv estimate again with --quality.",
+    measured ? "Lower left is better." : "With --quality, this shows quality against cost.",
   );
 }
 
@@ -185,7 +186,8 @@ function drawLines(svg, series, write, limit) {
   const chosen = [Number($("left").value), Number($("right").value)];
   for (const number of [...[...series.keys()].filter((each) => !chosen.includes(each)), ...new Set(chosen)]) {
     const points = series[number].map((value, turn) => `${x(turn + 1)},${y(value)}`);
-    const look = chosen.includes(number) ? { "stroke-width": 3 } : { "stroke-width": 1.2, opacity: 0.65 };
+    // The two often coincide, so the one underneath is wider.
+    const look = chosen.includes(number) ? { "stroke-width": number === chosen[0] ? 5 : 2.2 } : { "stroke-width": 1.2, opacity: 0.65 };
     shape(svg, "polyline", { points: [points[0], ...points].join(" "), stroke: colours[number], "stroke-linecap": "round", ...look });
   }
   explain(svg, (left) => {
