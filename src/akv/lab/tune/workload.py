@@ -100,7 +100,8 @@ class Workload:
         results: Counter[str] = Counter()
         tokens: Counter[str] = Counter()
         for recording in self.recordings:
-            names, ends = {}, recording.whole.message_ends
+            names: dict[str | None, str] = {}  # by call
+            ends = recording.whole.message_ends
             for number, message in enumerate(recording.run.messages):
                 names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
                 if name := names.get(message.get("tool_call_id")):
