@@ -46,7 +46,7 @@ def _byte_level(given: dict[str, Any]) -> Tokenizer:
     """Transformers' own splits text as GPT-2 where it knows no better, and loses markers such as DeepSeek's."""
     tokens, name = given["tokens"], given.get("pre", "gpt-2")
     vocabulary = {text: token for token, text in enumerate(tokens)}
-    merges = [tuple(merge.split(" ")) for merge in given["merges"]]
+    merges = [tuple(merge.split(" ")) for merge in given.get("merges", ())]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _WHOLE_WORDS_FIRST))
     if name in GGUF_PRE_TOKENIZER_SPLITS:
         splits = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]

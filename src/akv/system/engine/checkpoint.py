@@ -56,7 +56,7 @@ def stored_as(config: Any) -> str | None:
 def skeleton(config: Any) -> Any:
     """The model, with no memory behind its tensors."""
     with torch.device("meta"), quietly():
-        return AutoModelForCausalLM.from_config(unquantized(config), trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(unquantized(config), dtype=torch.float32, trust_remote_code=False)
 
 
 def unquantized(config: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from akv.system.engine.checkpoint import skeleton, stored_as
+from akv.system.kernels.native_experts import _is_known as is_known
 from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)
@@ -20,19 +21,24 @@ class Footprint:
 
 
 def footprint_of(config: Any, dtype: torch.dtype, quantize: str | None = None, *, native: bool = True) -> Footprint:
-    """`native` is for the C++ kernels, which keep a packed copy of each linear layer in place of the original."""
+    """`native` is for the C++ kernels, which keep a packed copy of each matrix in place of the original."""
     model = skeleton(config)
+    packed, kept = set(), set()  # a tied embedding is in both
+    for module in model.modules():
+        packs = native and (type(module) is torch.nn.Linear or is_known(module))
+        for name, tensor in module.named_parameters(recurse=False):
+            (packed if packs and not name.endswith("bias") else kept).add(tensor)
     # A tensor that is stored as it is used stays in its file's pages, which the system can take back at any time.
     mapped = not stored_as(config) and config.dtype == dtype
-    linears = [module for module in model.modules() if type(module) is torch.nn.Linear] if native else []
-    packed = [linear.weight for linear in linears]
-    others = (module for module in model.modules() if not native or type(module) is not torch.nn.Linear)
-    kept = {tensor for module in others for tensor in module.parameters(recurse=False)}
-    kept_bytes = sum(tensor.numel() for tensor in kept) * dtype.itemsize
-    weights_bytes = kept_bytes + sum(_packed_bytes(weight, dtype, quantize) for weight in packed)
-    sizes = [tensor.numel() for tensor in model.parameters()]
-    loaded_bytes = 0 if mapped else sum(sizes) * dtype.itemsize
-    return Footprint(sum(sizes), weights_bytes, max(weights_bytes, loaded_bytes) + max(sizes) * dtype.itemsize)
+    sizes, weights_bytes, peak_bytes = [], 0, 0
+    for tensor in model.parameters():
+        sizes.append(tensor.numel())
+        wide_bytes = tensor.numel() * dtype.itemsize
+        packed_bytes = _int8_bytes(tensor) if quantize else wide_bytes
+        final_bytes = wide_bytes * (tensor in kept) + packed_bytes * (tensor in packed)
+        weights_bytes += final_bytes
+        peak_bytes += final_bytes if mapped and tensor.ndim < 3 else max(final_bytes, wide_bytes)  # experts are stacked
+    return Footprint(sum(sizes), weights_bytes, peak_bytes + max(sizes) * dtype.itemsize)  # one tensor is there twice
 
 
 def require_room(model: str, config: Any, footprint: Footprint, free_bytes: int, where: str = "memory") -> None:
@@ -56,6 +62,6 @@ def size_text(size_bytes: int) -> str:
     return f"{size_bytes} bytes"
 
 
-def _packed_bytes(weight: torch.Tensor, dtype: torch.dtype, quantize: str | None) -> int:
-    outputs, inputs = weight.shape
-    return outputs * -(-inputs // 64) * (64 + 4) if quantize else outputs * inputs * dtype.itemsize  # a scale for 64
+def _int8_bytes(matrices: torch.Tensor) -> int:
+    """Each run of 64 weights has a float32 scale."""
+    return matrices.numel() * (64 + 4) // 64

@@ -10,9 +10,9 @@ import torch
 from akv.system.engine import cuda, memory
 from akv.system.engine.architecture import shape_of, window_of
 from akv.system.engine.checkpoint import quietly, read_config, stored_as
+from akv.system.engine.cpu import assemble
 from akv.system.engine.failures import explained
 from akv.system.engine.footprint import footprint_of
-from akv.system.engine.cpu import assemble
 from akv.system.engine.mixers import find_mixers, has_mixers
 from akv.system.engine.shrunk import shrunk_model
 from akv.system.kernels.layered import ModelShape
