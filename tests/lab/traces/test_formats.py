@@ -2,7 +2,12 @@ import json
 
 import pytest
 
+from akv.agent import CachePolicy
 from akv.lab.errors import LabError
+from akv.lab.traces.formats import reader_of
+from akv.lab.traces.mending import mend
+from akv.lab.traces.request_log import RequestLog
+from akv.prompt.messages import normalise_messages
 from tests.agent.histories import history
 from tests.lab.recordings import (
     WEATHER,
@@ -48,6 +53,18 @@ def test_a_bare_list_is_one_run_whether_saved_as_an_array_or_a_line_each(read, e
 def test_lists_that_a_data_set_keeps_as_strings_are_read(read):
     [run] = read({"messages": json.dumps(WEATHER), "tools": json.dumps([WEATHER_TOOL])})
     assert (run.messages, run.tools) == (WEATHER, [WEATHER_TOOL])
+
+
+def test_the_nulls_that_a_table_adds_are_not_text(read, notes):
+    parts = [{"type": "text", "text": "Hi.", "image_url": None}, {"type": "text", "text": None}]
+    [run] = read({"messages": None, "tools": None, "input": [said("user", parts), WEATHER[5] | {"tool_calls": None}]})
+    assert (run.messages, notes) == ([said("user", "Hi."), WEATHER[5]], [])
+
+
+def test_a_thinking_block_may_stand_beside_openais_calls(read):
+    blocks = [{"type": "thinking", "thinking": "Two cities."}, {"type": "text", "text": "Looking."}]
+    mixed = said("assistant", blocks) | {"tool_calls": WEATHER[2]["tool_calls"]}
+    assert read([*WEATHER[:2], mixed, *WEATHER[3:]])[0].messages == WEATHER
 
 
 def test_swe_agent_messages_become_plain_ones_and_the_last_call_needs_no_result(read, notes):
@@ -122,3 +139,28 @@ def test_openhands_without_function_calls_has_its_results_as_user_messages(read)
 def test_a_bad_recording_is_refused_with_its_place(read, document, words):
     with pytest.raises(LabError, match=words):
         read(document)
+
+
+def places(value):
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(each, dict | list):
+            yield from places(each)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_field_of_any_wrong_type_gives_a_valid_run_or_a_refusal(name):
+    record = json.loads(json.dumps(FORMATS[name]))
+    for holder, key in list(places(record)):
+        right = holder[key]
+        for holder[key] in None, 7, "x", [7], {"type": []}:
+            try:
+                recording = reader_of(record)(record) if reader_of(record) else None
+                if not recording or RequestLog().absorbs(recording):
+                    continue
+                mend(recording)
+            except ValueError:
+                continue
+            assert len(normalise_messages(recording.messages)) > 1
+            CachePolicy().process({"messages": recording.messages[:-1]})
+        holder[key] = right

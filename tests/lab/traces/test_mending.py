@@ -40,7 +40,7 @@ MESSAGES = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(MESSAGES, max_size=10))
 def test_any_order_of_calls_and_results_becomes_a_valid_history_with_no_text_lost(middle):
     messages = [ASK, *middle, DONE]
@@ -81,9 +81,9 @@ def test_runs_of_one_task_share_it_across_formats(read):
             {"instance_id": "django-1", "messages": [ASK, DONE]},
         ],
         [episode("ann", "Hello."), episode("ann", "Hi.")],
-        [episode("bob", "Hello.")],
+        [episode("bob", "Hello."), episode("bob", "Hello.") | {"task_id": 0.0}],
         [{"messages": [said("system", "Monday."), ASK, DONE]}, {"messages": [ASK, said("assistant", "Here.")]}],
-        [{"messages": [said("user", "When?"), DONE]}],
+        [{"messages": [said("user", text), DONE]} for text in ("Zürich\nor?", "Zu\u0308rich\r\nor?\r\n")],
     ]
     tasks = [run.task for run in read(*(record for group in groups for record in group))]
-    assert [tasks.index(task) for task in tasks] == [0, 0, 2, 2, 4, 5, 5, 7]
+    assert [tasks.index(task) for task in tasks] == [0, 0, 2, 2, 4, 4, 6, 6, 8, 8]

@@ -55,6 +55,7 @@ def test_a_unicode_line_separator_in_a_message_does_not_end_the_line(tmp_path):
     ("content", "words"),
     [
         (b" \n", "it is empty"),
+        (b"```json\n[]\n```", "line 1, column 1: expecting value at '```json"),
         (b'[\n{"traj": ', "line 2.*cut short"),
         (f"{LINE}\n\n{LINE[:40]}".encode(), "line 3.*cut short"),
         (f"{LINE}\n{LINE[:-1]}\n{LINE}\n".encode(), "starts on line 2"),

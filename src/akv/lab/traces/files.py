@@ -78,8 +78,8 @@ def _after_gap(text: str, offset: int) -> int:
 
 
 def _complaint(error: json.JSONDecodeError, first_line: int) -> str:
-    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-    if error.pos >= len(error.doc.rstrip()) or cause == "Unterminated string":
+    cause = f"{error.msg.removesuffix(' at')} at {error.doc[error.pos : error.pos + 12]!r}"
+    if error.pos >= len(error.doc.rstrip()) or cause.startswith("Unterminated string"):
         cause = "the file is cut short"
     # A line that was cut short is only found out on the next.
     start = f", in the value that starts on line {first_line}" if 1 < first_line < error.lineno else ""

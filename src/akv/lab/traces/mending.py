@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from itertools import pairwise, takewhile
 
 from akv.agent import JsonDict
@@ -34,14 +35,13 @@ def mend(recording: Recording) -> None:
 def task_of(recording: Recording) -> str:
     """Failing an id in the log, runs that open with the same request are of the same task."""
     opening = takewhile(lambda message: message["role"] != "assistant", recording.messages)
-    requests = [message["content"].strip() for message in opening if message["role"] == "user"]
-    first = next((message["content"] for message in recording.messages if message["role"] == "user"), "")
-    return recording.task or hashlib.sha256(canonical_json(requests or [first])).hexdigest()[:16]
+    request = " ".join(each["content"] for each in opening if each["role"] == "user") or _first_request(recording)
+    words = unicodedata.normalize("NFC", request).split()
+    return recording.task or hashlib.sha256(canonical_json(words)).hexdigest()[:16]
 
 
 def request_marker_of(recording: Recording) -> str | None:
-    first = next((message["content"] for message in recording.messages if message["role"] == "user"), "")
-    marked = recording.results_are_user_messages and first.startswith(_SMOLAGENTS_REQUEST)
+    marked = recording.results_are_user_messages and _first_request(recording).startswith(_SMOLAGENTS_REQUEST)
     return _SMOLAGENTS_REQUEST if marked else None
 
 
@@ -97,3 +97,7 @@ def _reads_as_calls_in_text(messages: list[JsonDict]) -> bool:
         if (reply["role"], answer["role"]) == ("assistant", "user")
     ]
     return 2 * sum(answers) > len(answers)
+
+
+def _first_request(recording: Recording) -> str:
+    return next((message["content"] for message in recording.messages if message["role"] == "user"), "")

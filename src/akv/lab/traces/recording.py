@@ -7,7 +7,7 @@ from typing import Any
 
 from akv.agent import JsonDict, ToolCall
 
-_TEXT_PARTS = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -44,7 +44,9 @@ class Recording:
                 return ""
             case list():
                 return "".join(map(self._part, content))
-            case {"text": str(text)} if content.get("type") in _TEXT_PARTS:
+            case {"type": kind} if kind in _TEXT_PARTS:
+                return self.text(content.get("text"))
+            case {"text": str(text)} if len(content) == 1:
                 return text
         return json.dumps(content, ensure_ascii=False)  # a tool's value, logged before it was made text
 
@@ -56,7 +58,7 @@ class Recording:
                 return text
             case {"type": "search_result", "content": content}:
                 return self.text(content)
-            case {"type": str(kind)}:
+            case {"type": str(kind)} if kind not in _TEXT_PARTS:
                 kind = kind.removeprefix("input_").removesuffix("_url")
                 self.changes.add(f"content that is not text is read as '[{kind} omitted]'")
                 return f"[{kind} omitted]"
@@ -88,6 +90,11 @@ def call(call_id: Any, name: Any, arguments: Any) -> JsonDict:
     if not isinstance(arguments, str):
         arguments = "{}" if arguments is None else json.dumps(arguments, ensure_ascii=False)
     return ToolCall(_id(call_id), name, arguments).as_openai()
+
+
+def task_name(value: Any) -> str | None:
+    """A table that was exported has 12.0 for 12."""
+    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def flat_name(namespace: str | None, name: Any) -> Any:

@@ -33,7 +33,8 @@ def read_message(recording: Recording, message: JsonDict) -> None:
         if _of_kind(blocks, "redacted_thinking"):
             recording.changes.add("encrypted reasoning is left out")
         calls = [call(each.get("id"), each.get("name"), each.get("input")) for each in _of_kind(blocks, "tool_use")]
-        recording.reply(plain, calls, [block["thinking"] for block in _of_kind(blocks, "thinking")])
+        thoughts = [block["thinking"] for block in _of_kind(blocks, "thinking")]
+        recording.reply(plain, calls or chat.calls_of(message), thoughts)  # gateways mix the two spellings
         return
     for block in _of_kind(blocks, "tool_result"):
         recording.result(block.get("tool_use_id"), block.get("content"))

@@ -4,10 +4,9 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import anthropic, chat, responses
-from akv.lab.traces.recording import NothingToReplayError, Recording, as_list, read_each
+from akv.lab.traces.recording import NothingToReplayError, Recording, as_list, read_each, task_name
 
 _REQUEST_KEYS = ("body", "request", "responses_create_params")
-_TASK_KEYS = ("instance_id", "task_id")
 
 
 def is_message(entry: Any) -> bool:
@@ -22,12 +21,12 @@ def read(record: JsonDict) -> Recording:
     request = _request(record) or {}
     if request.get("previous_response_id") or _within(request, "thread").get("previous_message_id"):
         raise NothingToReplayError("it continues a conversation that the server kept, so the log lacks its history")
-    entries = request.get("messages", request.get("input"))
-    if isinstance(entries, str) and "messages" not in request:
+    entries = request.get("messages") or request.get("input")
+    if isinstance(entries, str) and not request.get("messages"):
         entries = [{"role": "user", "content": entries}]
     entries = as_list(entries, "messages")
 
-    recording = Recording(task=next((str(record[key]) for key in _TASK_KEYS if record.get(key) is not None), None))
+    recording = Recording(task=task_name(record.get("instance_id")) or task_name(record.get("task_id")))
     recording.offer(request.get("tools") or request.get("functions"))
     anthropic.read_system(recording, request.get("system") or request.get("instructions"))
     dialect = read_entries(recording, entries)

@@ -16,7 +16,7 @@ def read_message(recording: Recording, message: JsonDict) -> None:
     match message.get("role"):
         case "assistant":
             reasoning = message.get("reasoning_content") or message.get("reasoning")
-            recording.reply(content or message.get("refusal"), _calls(message), reasoning)
+            recording.reply(content or message.get("refusal"), calls_of(message), reasoning)
         case "tool" | "function":
             recording.result(message.get("tool_call_id"), content)
         case "system" | "developer" | "user" as role:
@@ -27,7 +27,7 @@ def read_message(recording: Recording, message: JsonDict) -> None:
             raise ValueError(f"has the role {role!r}; the roles are {', '.join(ROLES)}")
 
 
-def _calls(message: JsonDict) -> list[JsonDict]:
+def calls_of(message: JsonDict) -> list[JsonDict]:
     recorded = message.get("tool_calls") or message.get("function_call") or []
     calls = []
     for each in recorded if isinstance(recorded, list) else [recorded]:

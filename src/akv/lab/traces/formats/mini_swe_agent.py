@@ -4,7 +4,7 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import api
-from akv.lab.traces.recording import Recording, as_list
+from akv.lab.traces.recording import Recording, as_list, task_name
 
 
 def recognises(record: JsonDict) -> bool:
@@ -12,8 +12,7 @@ def recognises(record: JsonDict) -> bool:
 
 
 def read(record: JsonDict) -> Recording:
-    task = record.get("instance_id")
-    recording = Recording("mini-swe-agent", task=str(task) if task else None, results_are_user_messages=True)
+    recording = Recording("mini-swe-agent", task=task_name(record.get("instance_id")), results_are_user_messages=True)
     sent: list[Any] = []
     for entry in as_list(record.get("messages"), "messages"):
         match entry:

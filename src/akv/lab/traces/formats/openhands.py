@@ -5,7 +5,7 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import chat
-from akv.lab.traces.recording import Recording, read_each
+from akv.lab.traces.recording import Recording, read_each, task_name
 
 _UNSEEN = ("null", "agent_state_changed", "change_agent_state")
 
@@ -19,8 +19,7 @@ def recognises(record: JsonDict) -> bool:
 
 
 def read(record: JsonDict) -> Recording:
-    task = record.get("instance_id")
-    recording = Recording("OpenHands", task=str(task) if task else None)
+    recording = Recording("OpenHands", task=task_name(record.get("instance_id")))
     to_come: list[str] = []  # each of a reply's calls is an action of its own, and repeats the whole reply
 
     def read_event(event: JsonDict) -> None:

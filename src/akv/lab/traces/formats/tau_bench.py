@@ -2,7 +2,7 @@
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import chat
-from akv.lab.traces.recording import Recording
+from akv.lab.traces.recording import Recording, task_name
 
 
 def recognises(record: JsonDict) -> bool:
@@ -14,8 +14,8 @@ def read(record: JsonDict) -> Recording:
     match record:
         # Each domain numbers its tasks from 0, and an episode does not name its domain.
         case {"task_id": task_id, "info": {"task": {"user_id": customer}}}:
-            recording.task = f"tau-bench {task_id} {customer}"
+            recording.task = f"tau-bench {task_name(task_id)} {customer}"
         case {"task_id": task_id}:
-            recording.task = f"tau-bench {task_id}"
+            recording.task = f"tau-bench {task_name(task_id)}"
     chat.read_messages(recording, record["traj"])
     return recording
