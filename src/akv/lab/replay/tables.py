@@ -18,9 +18,9 @@ _TURNS = (
 _RUNS = (
     Column("turns", 7),
     Column("peak", 7),
-    Column("computed", 9),
-    Column("output", 7),
-    Column("time", 10),
+    Column("computed", 11),
+    Column("output", 10),
+    Column("time", 11),
     Column("run", is_text=True),
 )
 _PERCENTILES = Column("", 12, is_text=True), Column("P50", 12), Column("P95", 12)
