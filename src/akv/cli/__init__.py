@@ -15,7 +15,7 @@ from akv.cli.errors import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = ("serve", "demo", "estimate", "replay", "check")
+_COMMANDS = ("serve", "demo", "estimate", "tune", "replay", "check")
 _LAB = ("jinja2", "numpy", "rich", "transformers")
 _PROXY = ("fastapi", "httpx", "jinja2", "llguidance", "numpy", "prometheus_client", "transformers", "uvicorn")
 _MODULES_OF_EXTRA = {

@@ -46,6 +46,10 @@ class Entries(Protocol):
 
     def write(self, slots: Ints, entries: NDArray[np.uint8]) -> None: ...
 
+    def take(self, slots: Ints) -> torch.Tensor: ...
+
+    def put(self, slots: Ints, entries: torch.Tensor) -> None: ...
+
 
 class Kernel(Protocol):
     def bind(self, layout: Layout) -> Attend: ...
@@ -98,3 +102,10 @@ class _Joined:
         pieces = np.split(entries, np.cumsum([part.entry_bytes for part in self._parts[:-1]]), axis=1)
         for part, piece in zip(self._parts, pieces, strict=True):
             part.write(slots, np.ascontiguousarray(piece))
+
+    def take(self, slots: Ints) -> torch.Tensor:
+        return torch.cat([part.take(slots) for part in self._parts], dim=1)
+
+    def put(self, slots: Ints, entries: torch.Tensor) -> None:
+        for part, piece in zip(self._parts, entries.split([part.entry_bytes for part in self._parts], 1), strict=True):
+            part.put(slots, piece)
