@@ -1,4 +1,7 @@
+import json
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +43,19 @@ def test_a_seed_fixes_the_episode():
 )
 def test_a_reply_passes_with_the_code_and_no_other(reply, passed):
     assert Answer(2, "4821", reply).passed is passed
+
+
+def test_the_benchmark_plays_on_a_server_and_goes_on_from_its_saved_answers(tiny_url, tmp_path, monkeypatch, capsys):
+    saved = tmp_path / "answers.jsonl"
+
+    def benchmark(episodes):
+        flags = ["--url", tiny_url, "--policy", "rolling:keep=3", "--save", str(saved), "--episodes", episodes]
+        monkeypatch.setattr("sys.argv", ["lockers.py", *flags])
+        runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "lockers.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    assert benchmark("1")[-1] == "0.0"
+    row = json.loads(saved.read_text())
+    saved.write_text(json.dumps(row | {"answers": [a | {"reply": a["code"]} for a in row["answers"]]}) + "\n")
+    *_, rates, score = benchmark("2")
+    assert (rates.count("50% (9% to 91%)"), score) == (4, "0.5")
