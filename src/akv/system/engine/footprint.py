@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from akv.system.engine.checkpoint import skeleton, stored_as
-from akv.system.kernels.native_experts import _is_known as is_known
+from akv.system.kernels.native_experts import packs_natively as is_known
 from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ from akv.system.kernels.native_memory import return_freed_memory
 def use_native_experts(model: torch.nn.Module, library: Library) -> None:
     """Takes the experts' weights from the model, one tensor at a time. Forms that it does not know stay on torch."""
     for module in model.modules():
-        if _is_known(module):
+        if packs_natively(module):
             # The module stays, since its gating differs from family to family.
             module.forward = _Experts(library, module).forward
     return_freed_memory()
 
 
-def _is_known(module: Any) -> bool:
+def packs_natively(module: Any) -> bool:
     if not getattr(module, "has_gate", False) or not hasattr(type(module).forward, "__wrapped__"):
         return False  # the interface sets that flag, and wraps the forward that it may stand in for
     names = {"gate_up_proj", "down_proj"} | ({"gate_up_proj_bias", "down_proj_bias"} if module.has_bias else set())
@@ -42,7 +42,7 @@ class _Experts:
         rows, count = top_k_index.shape
         choices = top_k_index.long().contiguous()
         outputs = self._down(self._gate(self._gate_up(hidden_states, choices, count)), choices, 1)
-        mixed = top_k_weights.float()[:, None] @ outputs.unflatten(0, (rows, count))
+        mixed: torch.Tensor = top_k_weights.float()[:, None] @ outputs.unflatten(0, (rows, count))
         return mixed[:, 0].to(hidden_states.dtype)
 
 
