@@ -1,15 +1,17 @@
-"""One vLLM with little of everything: prefill comes in chunks, its cache overflows, and so does the store."""
+"""A vLLM with little of everything: prefill comes in chunks, its cache overflows, and so does the store."""
 
 import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 
 from akv.system.cache import History, Operation
+from akv.system.cluster.connector.settings import vllm_flags
 from akv.system.cluster.protocol import ProtocolError, config_digest, read_report, segments_of, served
 from tests.schedules import conversations, reference_logprobs, spell
 from tests.tiny import save_tiny_model, tiny_model
@@ -26,9 +28,24 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def vllm(start_vllm, folder):
-    development = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
-    with start_vllm(folder, *FLAGS, store_bytes=STORE_TOKENS * TOKEN_BYTES, env=development) as vllm:
+def faults(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module", params=["stock", "rigged"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def vllm(start_vllm, folder, faults, kind):
+    flags = vllm_flags(STORE_TOKENS * TOKEN_BYTES)
+    env = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
+    if kind == "rigged":
+        flags = [flag.replace("akv.system.cluster.connector.hooks", "rigged") for flag in flags]
+        flags += ["--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler"]
+        env |= {"PYTHONPATH": str(Path(__file__).parent), "FAULTS": str(faults)}
+    with start_vllm(folder, *FLAGS, *flags, store_bytes=None, env=env) as vllm:
         yield vllm
 
 
@@ -93,10 +110,10 @@ def test_the_trimmed_text_has_another_answer(driver, salt):
 
 def test_a_turn_computes_only_what_is_new_however_long_the_history(driver, salt):
     before = 0
-    for tokens, operations in agent(driver, salt, turns=30):
+    for _, operations in agent(driver, salt, turns=30):
         assert driver.computed_tokens - before == 41 or not operations  # the new message and the reply's last token
         before = driver.computed_tokens
-    assert len(tokens) > 2 * driver.handshake.window_tokens
+    assert operations[-1].index > 2 * driver.handshake.window_tokens
 
 
 def test_a_reply_that_comes_back_spelled_differently_is_reused_up_to_the_difference(driver, salt):
@@ -251,3 +268,16 @@ def test_no_hook_met_an_exception_and_no_block_is_left_taken(driver, vllm):
     driver.run(driver.plan(text(510, 9), max_tokens=2))
     assert "AKV could not" not in vllm.log.read_text()
     print(f"worst difference: {driver.worst:.1e}")
+
+
+@pytest.mark.parametrize("copy", ["load", "save"])
+def test_a_copy_that_fails_costs_one_request_and_poisons_nothing(driver, salt, kind, faults, copy):
+    if kind == "stock":
+        pytest.skip("only the rigged server fails on demand")
+    tokens, operations = text(400, 10), [Operation(200, ((20, 120),), reposition=True)]
+    driver.probe()  # by its end earlier saves are done
+    (faults / copy).touch()
+    driver.restore(tokens, operations, salt)
+    assert driver.post(driver.plan(tokens, operations, salt).body()).status_code == 500
+    assert not (faults / copy).exists()
+    driver.ask(tokens, operations, salt)

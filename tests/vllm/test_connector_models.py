@@ -13,13 +13,14 @@ LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
     "short_factor": [1 + pair / 4 for pair in range(12)],
     "long_factor": [4.0] * 12,
 }
+YARN = FAMILIES["gpt-oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
 MODELS = {
     "llama 3": {},  # scaled by wavelength
     "qwen2": {},  # YaRN
     "glm-4": {},  # half of each head, in interleaved pairs
     "gemma 3": {},  # windows, and other frequencies on their layers
     "phi-3": {"rope_parameters": LONGROPE},  # three quarters of each head, and a window on every layer
-    "gpt-oss": {},  # YaRN, windows, sinks and experts
+    "gpt-oss": {"rope_parameters": YARN},  # windows, sinks and experts
 }
 
 

@@ -145,7 +145,10 @@ class Report:
     segments: tuple[Presence, ...]  # one for each of the probe's
 
     def params(self) -> dict[str, Any]:
-        return {FIELD: {"version": VERSION, "report": asdict(self)}}
+        # `asdict` is too slow for a long history's segments, in the loop of vLLM's scheduler.
+        segments = [{"resident": s.resident, "known_tokens": s.known_tokens, "forks": s.forks} for s in self.segments]
+        report = {"handshake": asdict(self.handshake), "stats": asdict(self.stats), "segments": segments}
+        return {FIELD: {"version": VERSION, "report": report}}
 
 
 def segments_of(history: History, salt: str = "") -> list[Segment]:

@@ -113,14 +113,16 @@ def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(lay
         torch.testing.assert_close(module.attn.kv_cache, cache, rtol=0, atol=2e-3 if dtype == torch.float32 else 0.13)
 
 
-def test_a_slot_that_was_never_saved_is_not_loaded():
+def test_a_slot_whose_save_did_not_finish_is_not_loaded():
     module = Attention(Rotary())
     copier = Copier([(Pages(module.attn, BLOCK_TOKENS), *rotations_of(module))], BLOCK_TOKENS, 1000)
     assert (copier.token_bytes, copier.capacity_tokens) == (128, 7)
-    with pytest.raises(IndexError):
-        copier.save([BLOCKS], Copy(np.array([0]), np.array([3])))
+    copy = Copy(np.array([0]), np.array([3]), np.array([0]))
+    copier.save([1], copy)
+    copier.load([2], copy)
+    copier.spoil(copy)
     with pytest.raises(LookupError, match="never saved"):
-        copier.load([1], Copy(np.array([0]), np.array([3]), np.array([0])))
+        copier.load([2], copy)
 
 
 def test_a_backend_that_changes_what_it_is_given_is_refused():

@@ -1,1 +1,4 @@
-"""The half of the vLLM engine that runs inside vLLM. Only `hooks` imports vLLM, and only the worker's side torch."""
+"""The half of the vLLM engine that runs inside vLLM.
+
+Only the hooks and their messages import vLLM. `settings` and `ledger` need no torch either.
+"""

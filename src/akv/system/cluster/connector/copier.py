@@ -25,9 +25,12 @@ class Copier:
         ]
         self._sound = np.zeros(self.capacity_tokens, dtype=bool)  # a load may be sent before a failed save is known
 
+    def spoil(self, copy: Copy) -> None:
+        """Its slots cannot be loaded until it has been saved."""
+        self._sound[copy.slots] = False
+
     @torch.inference_mode()
     def save(self, blocks: Sequence[int], copy: Copy) -> None:
-        self._sound[copy.slots] = False
         for piece, paged in self._pieces(blocks, copy.places):
             slots = torch.tensor(copy.slots[piece], device="cpu")
             for (pages, _), stored in zip(self._layers, self._stored, strict=True):
@@ -43,7 +46,10 @@ class Copier:
             slots = torch.tensor(copy.slots[piece], device="cpu")
             turns = torch.tensor(copy.turns[piece], device=paged.device) if copy.turns[piece].any() else None
             for (pages, rotation), stored in zip(self._layers, self._stored, strict=True):
-                keys, values = pages.split(stored.index_select(0, slots).to(pages.device))
+                # From page-locked memory, a GPU takes one layer while the next is gathered.
+                staged = stored.new_empty(len(slots), pages.width, pin_memory=paged.is_cuda)
+                torch.index_select(stored, 0, slots, out=staged)
+                keys, values = pages.split(staged.to(pages.device, non_blocking=True))
                 pages.write(paged, keys if turns is None else rotation.turn(keys, turns), values)
 
     def _pieces(self, blocks: Sequence[int], places: Ints) -> Iterator[tuple[slice, Tensor]]:

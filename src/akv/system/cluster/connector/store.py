@@ -43,7 +43,9 @@ class Store:
 
     def presence(self, segment: Segment) -> Presence:
         handles, forks = self._tree.find(segment)
-        edges = np.flatnonzero(np.diff(self._resident(handles), prepend=False, append=False)).tolist()
+        resident = np.zeros(len(handles) + 2, dtype=bool)
+        resident[1:-1] = self._resident(handles)
+        edges = (resident[1:] != resident[:-1]).nonzero()[0].tolist()
         return Presence(tuple(zip(edges[::2], edges[1::2], strict=True)), len(handles), forks)
 
     def unpinned(self, slots: Ints) -> int:

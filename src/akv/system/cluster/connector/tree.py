@@ -76,14 +76,14 @@ class Tree:
 
     def _walk(self, segment: Segment) -> Iterator[tuple[Node, int]]:
         """From the root, each node on the way and how many of its tokens match."""
-        node, done = self._roots.get(segment.key), 0
+        node, done, length = self._roots.get(segment.key), 0, 0
         while node is not None:
-            length = common_length(node.tokens, segment.tokens[done:])
             yield node, length
             done += length
             if length < len(node.tokens) or done == len(segment.tokens):
                 return
-            node = node.children.get(int(segment.tokens[done]))
+            if node := node.children.get(int(segment.tokens[done])):
+                length = common_length(node.tokens, segment.tokens[done:])
 
 
 def _split(parent: Node, node: Node, length: int) -> Node:

@@ -1,0 +1,182 @@
+# mypy: disable-error-code="import-not-found, misc"
+"""What vLLM's scheduler asks of the connector, put to the ledger."""
+
+import hashlib
+import json
+import uuid
+from typing import Any
+
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.logger import init_logger
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
+
+from akv import __version__
+from akv.system.cluster import protocol
+from akv.system.cluster.connector import settings
+from akv.system.cluster.connector.ledger import Ledger
+from akv.system.cluster.connector.messages import Findings, Orders
+from akv.system.cluster.protocol import Handshake, Plan, Probe, ProtocolError
+
+log = init_logger("vllm.akv")  # vLLM shows only the loggers under its own
+
+
+class SchedulerHooks(base.KVConnectorBase_V1):
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._block_tokens: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        self._ledger: Ledger
+        self._orders = Orders()
+        self._probes: dict[str, Probe | ProtocolError] = {}
+        self._prefilled_tokens: dict[str, int] = {}  # for each plan's receipt
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Findings]) -> None:
+        handshake = self._handshake([metadata[rank] for rank in sorted(metadata)])
+        self._ledger = Ledger(handshake)
+        if handshake.refusal:
+            log.error("AKV will fail every plan: %s", handshake.refusal)
+        else:
+            log.info("AKV stores up to %d tokens, of %d bytes each", handshake.store_tokens, handshake.token_bytes)
+        if not vllm.__version__.startswith(settings.TESTED_VLLM):
+            log.warning("AKV was tested with vLLM %s, and this is %s", settings.TESTED_VLLM, vllm.__version__)
+
+    def on_new_request(self, request: Any) -> None:
+        params = request.kv_transfer_params
+        envelope = params.get(protocol.FIELD) if isinstance(params, dict) else None
+        if envelope is None and not (request.cache_salt or "").startswith(protocol.SALT_PREFIX):
+            return
+        try:
+            message = protocol.read_request(params)
+            if isinstance(message, Plan):
+                self._take_plan(request, message)
+            elif (request.cache_salt or "").startswith(protocol.SALT_PREFIX):
+                self._ledger.fail(request.request_id, "a probe has a plan's cache_salt")
+            else:
+                self._probes[request.request_id] = message
+        except ProtocolError as error:
+            if isinstance(envelope, dict) and "probe" in envelope and not request.cache_salt:
+                self._probes[request.request_id] = error
+            else:
+                self._ledger.fail(request.request_id, str(error))
+        except Exception as error:
+            log.exception("AKV could not read request %s", request.request_id)
+            self._ledger.fail(request.request_id, repr(error))
+        if request.request_id in self._ledger.failures:
+            request.skip_reading_prefix_cache = False  # or vLLM would not wait for the load that is to fail
+            _limit_output(request, 1)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        name = request.request_id
+        if name in self._ledger.failures:
+            if self._kv_transfer_config.kv_load_failure_policy != "fail":
+                return 0, False  # it would be tried for ever; it gets one token and no receipt
+            # A load in the background that fails: vLLM computes nothing for the request, and caches none of its blocks.
+            return min(self._block_tokens, request.num_tokens - num_computed_tokens), True
+        if name not in self._prefilled_tokens:
+            return 0, False
+        if (stored_tokens := self._ledger.stored_tokens(name)) is None:
+            return None, False
+        if not request.num_preemptions:
+            self._prefilled_tokens[name] = request.num_prompt_tokens - max(stored_tokens, num_computed_tokens)
+        return max(stored_tokens - num_computed_tokens, 0), False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        name = request.request_id
+        if name in self._ledger.failures:
+            log.warning("AKV fails request %s: %s", name, self._ledger.failures[name])
+            if num_external_tokens:
+                self._orders.failures.add(name)
+        elif num_external_tokens:
+            self._orders.loads.append((name, blocks.get_block_ids()[0], self._ledger.load(name, num_external_tokens)))
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        orders, self._orders = self._orders, Orders()
+        return orders
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.invalid_block_ids:
+            # vLLM uncaches what followed from a failed load only if its request has not been aborted meanwhile.
+            self._kv_cache_manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))
+        if losses := connector_output.kv_connector_worker_meta:
+            for slots in losses.slots:
+                self._ledger.store.forget(slots)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        """Saving now, and not at each step, leaves decoding alone. vLLM keeps the blocks until the workers are done."""
+        name = request.request_id
+        try:
+            if (probe := self._probes.pop(name, None)) is not None:
+                if isinstance(probe, ProtocolError):
+                    return False, protocol.error_params(str(probe))
+                return False, self._ledger.report(probe).params()
+            prefilled_tokens = self._prefilled_tokens.pop(name, None)
+            computed = []
+            if prefilled_tokens is not None and name not in self._ledger.failures:
+                request.stop_reason = f"{protocol.RECEIPT}{prefilled_tokens}"
+                if request.status != RequestStatus.FINISHED_ERROR:
+                    sure_tokens = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
+                    computed = request.all_token_ids[: min(sure_tokens, len(block_ids) * self._block_tokens)]
+            if (save := self._ledger.finish(name, computed)) is not None:
+                self._orders.saves.append((name, block_ids, save))
+                return True, None
+        except Exception:
+            log.exception("AKV could not finish request %s", name)
+        return False, None
+
+    def reset_cache(self) -> bool:
+        return self._ledger.clear()
+
+    def _take_plan(self, request: Any, plan: Plan) -> None:
+        name = request.request_id
+        if request.skip_reading_prefix_cache or request.sampling_params.prompt_logprobs is not None:
+            self._ledger.fail(name, "prompt_logprobs and echo would compute the trimmed text")
+        elif request.lora_request or request.mm_features or request.prompt_embeds is not None or request.resumable:
+            self._ledger.fail(name, "its prompt is more than a list of tokens")
+        else:
+            self._ledger.arrive(name, plan, request.prompt_token_ids, request.cache_salt)
+            self._prefilled_tokens[name] = 0
+            room_tokens = self._ledger.handshake.window_tokens - request.num_prompt_tokens
+            _limit_output(request, min(plan.max_tokens, room_tokens))
+
+    def _handshake(self, findings: list[Findings]) -> Handshake:
+        model, parallel = self._vllm_config.model_config, self._vllm_config.parallel_config
+        refusal = next((found.refusal for found in findings if found.refusal), None)
+        try:
+            on_disk = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
+            config = protocol.config_digest(on_disk)
+        except Exception as error:
+            config, refusal = "", refusal or f"its config.json cannot be read: {error!r}"
+        overrides = getattr(model.hf_overrides, "__qualname__", model.hf_overrides)  # a dictionary or a function
+        identity = [config, overrides, str(model.dtype), model.quantization, findings[0].weights]
+        return Handshake(
+            refusal=refusal,
+            replica=uuid.uuid4().hex,
+            config=config,
+            identity=hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32],
+            model=model.served_model_name,
+            dtype=str(model.dtype).removeprefix("torch."),
+            failure_policy=self._kv_transfer_config.kv_load_failure_policy,
+            window_tokens=model.max_model_len,
+            cache_tokens=(self._kv_cache_config.num_blocks - 1) * self._block_tokens,  # vLLM keeps one block empty
+            store_tokens=min(found.capacity_tokens for found in findings),
+            token_bytes=sum(found.token_bytes for found in findings),
+            sliding_windows=findings[0].sliding_windows,
+            tensor_parallel_size=parallel.tensor_parallel_size,
+            data_parallel_size=parallel.data_parallel_size,
+            akv_version=__version__,
+            vllm_version=vllm.__version__,
+        )
+
+
+def _limit_output(request: Any, tokens: int) -> None:
+    request.max_tokens = tokens
+    if request.sampling_params is not None:
+        request.sampling_params.max_tokens = tokens
