@@ -191,3 +191,13 @@ def test_rendering_needs_no_torch(tiny_folder):
         "print(Renderer.load(sys.argv[1]).render([{'role': 'user', 'content': 'a'}]).message_ends)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny_folder], text=True) == "[9]\n"
+
+
+def test_calls_are_written_as_the_templates_own_instructions_ask():
+    asking = '{% if tools %}{{ tools | tojson }} <tool_call>\n{"name": NAME}\n</tool_call>{% endif %}'
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = asking + tokenizer.chat_template
+    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    prompt = Renderer(tokenizer).render([user("Go."), {"role": "assistant", "tool_calls": calls}, user("On.")], TOOLS)
+    written = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in "ab")
+    assert f"assistant\n{written}<|im_end|>" in tokenizer.decode(prompt.tokens)

@@ -69,6 +69,7 @@ class Habits:
     writes_tools: bool
     moves_tools: bool  # to the last user message
     writes_calls: bool
+    asks_for_lone_calls: bool  # its own instructions show one object in each <tool_call>
     writes_parallel_calls: bool
     writes_text_before_calls: bool
     writes_malformed_arguments: bool
@@ -116,6 +117,7 @@ def find_habits(tokenizer: PreTrainedTokenizerBase, source: str) -> Habits:
         writes_tools=word in attempt(user, tools=[described]),
         moves_tools=word in attempt(user, answer, user, tools=[described]).partition(other)[2],
         writes_calls=writes_calls,
+        asks_for_lone_calls='<tool_call>\n{"name"' in attempt(user),
         writes_parallel_calls=word in attempt(user, call({}, {"key": word})),
         writes_text_before_calls=word in attempt(user, call({"key": other}) | {"content": word}).partition(other)[0],
         writes_malformed_arguments=word in attempt(user, call(word)),

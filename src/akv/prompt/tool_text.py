@@ -1,7 +1,8 @@
 """Writes as message text whatever part of tool use a template would leave out.
 
 The format is the one SmolLM2-Instruct was tuned on: schemas as a JSON list within <tools>, and all the calls of a turn
-as a JSON list within <tool_call>. Each message is rewritten from itself alone, so prompts still only grow.
+as a JSON list within <tool_call>, unless the template itself asks for a tag around each (SmolLM3's). Each message is
+rewritten from itself alone, so prompts still only grow.
 """
 
 import json
@@ -40,9 +41,10 @@ def spell_out(message: Message, habits: Habits) -> Message:
     if "tool_calls" not in message:
         return message
     if not habits.writes_calls:
-        calls = ", ".join(_call_text(**call["function"]) for call in message["tool_calls"])
+        calls = [_call_text(**call["function"]) for call in message["tool_calls"]]
+        blocks = [f"\n{call}\n" for call in calls] if habits.asks_for_lone_calls else [f"[{', '.join(calls)}]"]
         # Leading white space would join the end of the generation prompt in one token.
-        content = f"{message['content']}\n<tool_call>[{calls}]</tool_call>".lstrip()
+        content = "\n".join([message["content"], *(f"<tool_call>{block}</tool_call>" for block in blocks)]).lstrip()
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
     if not habits.writes_malformed_arguments:
         return message | {"tool_calls": [_with_object_arguments(call) for call in message["tool_calls"]]}
