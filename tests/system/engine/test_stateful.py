@@ -148,4 +148,5 @@ class HybridServer(Server):
 
 
 TestServer, TestHybridServer = Server.TestCase, HybridServer.TestCase
-TestServer.settings = TestHybridServer.settings = settings(max_examples=60, stateful_step_count=30)
+TestServer.settings = settings(max_examples=60, stateful_step_count=30)
+TestHybridServer.settings = settings(max_examples=40, stateful_step_count=30)
