@@ -81,7 +81,7 @@ def _replay(arguments: argparse.Namespace) -> None:
     finally:  # what was done before Ctrl-C is reported too
         if arguments.json:
             print(json.dumps(session.to_json(as_one=is_one_run and len(policies) == 1), indent=2), flush=True)
-        for caveat in caveats.after(session.results, setup):
+        for caveat in caveats.after(session.replays, session.results, setup):
             _note(caveat)
     _raise_for_failures(session)
 

@@ -20,6 +20,7 @@ class Column:
     title: str
     width: int | None = None  # None takes the room that is left
     is_text: bool = False
+    folds: bool = False  # what does not fit goes on below, and is not cut
 
 
 def one_line(text: str) -> str:
@@ -50,7 +51,11 @@ class Terminal:
         room = self._console.width - sum(column.width + _GAP for column in columns if column.width)
         for column in columns:
             table.add_column(width=column.width or max(room, 1), justify="left" if column.is_text else "right")
-        table.add_row(*(Text(_format(cell), style, no_wrap=True, overflow="ellipsis") for cell in cells))
+        texts = [Text(_format(cell), style, no_wrap=True, overflow="ellipsis") for cell in cells]
+        for column, text in zip(columns, texts, strict=False):
+            if column.folds:
+                text.no_wrap, text.overflow = False, "fold"
+        table.add_row(*texts)
         self._console.print(table)
 
     def note(self, text: str) -> None:
@@ -63,7 +68,7 @@ class Terminal:
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
         """A bar under the rows, or on stderr if stdout is piped. What it yields moves it on by so many."""
-        console = self._console if self._console.is_terminal else Console(stderr=True)
+        console = self._console if sys.stdout.isatty() else Console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         bar = Progress(
             *columns,

@@ -150,7 +150,9 @@ def test_a_summary_is_a_turn_of_its_own_and_policies_are_set_side_by_side(replay
     status, table, _ = replay(trace, mock.url, "full", *flags)
     computed = [str(each["totals"]["computed_tokens"]) for each in (full, summarised)]
     assert (status, "a summary" in table) == (0, True)
-    assert [line.split()[:3:2] for line in table.splitlines()[-2:]] == [["1/1", count] for count in computed]
+    assert [line.split()[:3:2] for line in table.splitlines() if " 1/1 " in line] == [
+        ["1/1", count] for count in computed
+    ]
 
 
 def test_a_run_with_nothing_to_drop_says_so(replay, tmp_path, mock):

@@ -130,3 +130,16 @@ def test_the_file_holds_each_replays_latest_state_however_they_interleave(output
         latest[name] = {"id": name, "turns": [0] * length}
         file.save(latest[name], is_over=is_over)
         assert sorted(map(json.loads, output.read_text().splitlines()), key=str) == list(latest.values())
+
+
+def test_the_progress_bar_stays_out_of_piped_json(replay, runs, mock, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    _, report, errors = replay(runs, mock.url, "full", "--run", "all", "--json")
+    assert (len(report["replays"]), "12/12" in errors) == (4, True)
+
+
+def test_a_long_name_is_shown_whole(replay, runs, mock):
+    name = 50 * "x" + ".json"
+    table = replay(runs.rename(runs.with_name(name)), mock.url, "full", "--run", "all")[1]
+    assert f"{name}#3" in "".join(table.split())

@@ -49,7 +49,7 @@ def test_cached_tokens_give_what_was_computed_even_if_left_out_when_there_are_no
     mock.models["data"][0].pop("max_model_len")
     mock.reply = lambda body: plain(body, prompt_tokens_details={"cached_tokens": 30} if body["messages"][3:] else None)
     status, report, errors = replay(weather, mock.url, "trim:keep=1", "--json")
-    assert (status, errors, report["window_tokens"]) == (0, "", None)
+    assert (status, "cache" in errors, report["window_tokens"]) == (0, False, None)
     assert [(turn["active_tokens"], turn["computed_tokens"]) for turn in report["turns"]] == [(50, None), (50, 20)]
     assert report["totals"]["computed_tokens"] == 70
 
@@ -59,7 +59,8 @@ def test_cached_tokens_give_what_was_computed_even_if_left_out_when_there_are_no
     [
         (plain, "does not report cached_tokens"),
         (lambda body: reply({"prompt_tokens": 50, "completion_tokens": 1}), "2 of 2 replies were not of the recorded"),
-        (lambda body: plain(body, prompt_tokens_details={"cached_tokens": 30}), "does not keep to cache_salt"),
+        (lambda body: plain(body, prompt_tokens_details={"cached_tokens": 40}), "does not keep to cache_salt"),
+        (plain, "prompts had 100 tokens where the tokenizer counts"),
     ],
 )
 def test_what_weakens_the_figures_is_said(replay, weather, mock, answer, words):

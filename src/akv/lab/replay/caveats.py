@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from akv.agent import JsonDict
 from akv.lab.policies import Policy
-from akv.lab.replay.replay import Setup
+from akv.lab.replay.replay import Replay, Setup
 from akv.lab.traces import Run
+
+_TEMPLATE_TOKENS = 32  # a trial request leaves the opening of the chat template cached
+_LIKE_RATIO = 1.2
 
 
 def before(runs: Sequence[Run], policies: Sequence[Policy], setup: Setup) -> Iterator[str]:
@@ -25,7 +28,7 @@ def before(runs: Sequence[Run], policies: Sequence[Policy], setup: Setup) -> Ite
             yield f"{which} no tool results, so {policy.name} removes nothing there. {advice}"
 
 
-def after(results: Sequence[JsonDict], setup: Setup) -> Iterator[str]:
+def after(replays: Sequence[Replay], results: Sequence[JsonDict], setup: Setup) -> Iterator[str]:
     turns = [turn for result in results for turn in result["turns"]]
     if any(turn["counted_by"] == "client" for turn in turns):
         yield "the server reports no usage, so the token counts are the tokenizer's"
@@ -37,9 +40,20 @@ def after(results: Sequence[JsonDict], setup: Setup) -> Iterator[str]:
             "ignore_eos. So the work differs between policies, and only the time to the first token compares"
         )
     firsts = [result["turns"][0] for result in results if result["turns"]]
-    warm = sum(turn["computed_tokens"] not in (None, turn["history_tokens"]) for turn in firsts)
+    warm = sum(
+        turn["history_tokens"] - turn["computed_tokens"] > _TEMPLATE_TOKENS
+        for turn in firsts
+        if turn["computed_tokens"] is not None
+    )
     if warm and not setup.cache_salt:
         yield (
             f"the server does not keep to cache_salt: {warm:,} of {len(firsts):,} replays found part of their first "
             "prompt cached. For a fair comparison, restart it before each policy"
+        )
+    theirs = sum(turn.history_tokens for replay in replays for turn in replay.turns)
+    ours = sum(request.prompt_tokens for replay in replays for request in replay.plan[: len(replay.turns)])
+    if max(ours, theirs) > _LIKE_RATIO * min(ours, theirs):
+        yield (
+            f"the server's prompts had {theirs:,} tokens where the tokenizer counts {ours:,}. Its template may leave "
+            "out tools, calls or reasoning, or --tokenizer may not be its model's"
         )

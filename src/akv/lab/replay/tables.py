@@ -21,7 +21,7 @@ _RUNS = (
     Column("computed", 11),
     Column("output", 10),
     Column("time", 11),
-    Column("run", is_text=True),
+    Column("run", is_text=True, folds=True),
 )
 _PERCENTILES = Column("", 12, is_text=True), Column("P50", 12), Column("P95", 12)
 _POLICIES = (
@@ -30,7 +30,7 @@ _POLICIES = (
     Column("computed", 11),
     Column("tokens/s", 8),
     Column("time", 11),
-    Column("policy", is_text=True),
+    Column("policy", is_text=True, folds=True),
 )
 _ENDINGS = {OVERFLOW: "overflowed the window", INTERRUPTED: "interrupted"}
 
