@@ -4,8 +4,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+    GGUF_PRE_TOKENIZER_SPLITS,
+    GGUF_TOKENIZER_MAPPING,
+    convert_gguf_tokenizer,
+)
 
 from akv.gguf import Header
 
@@ -49,7 +52,7 @@ def _byte_level(given: dict[str, Any]) -> Tokenizer:
     merges = [tuple(merge.split(" ")) for merge in given.get("merges", ())]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _WHOLE_WORDS_FIRST))
     if name in GGUF_PRE_TOKENIZER_SPLITS:
-        splits = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
+        splits: list[Any] = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
     elif name in ("smollm", "gpt-2"):
         splits = [pre_tokenizers.Digits(individual_digits=True)] if name == "smollm" else []
     else:

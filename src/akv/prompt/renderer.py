@@ -39,7 +39,7 @@ class Renderer:
         self._reader = Reader(self.vocabulary, _MEMO_BYTES)
         self._encoder = Encoder(self.vocabulary, _MEMO_BYTES)
         self._writers: Memo[Writer] = Memo(_MEMO_BYTES // 4)
-        self._memos = Memos(2 * _MEMO_BYTES)
+        self._memos = Memos(2 * _MEMO_BYTES, self._encoder)
 
     @classmethod
     def load(cls, model: str, date: datetime.date | None = None) -> Self:

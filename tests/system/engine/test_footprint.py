@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from akv.system.engine import ModelError, load_engine
 from akv.system.engine.checkpoint import read_config
@@ -31,8 +32,7 @@ def test_it_is_what_the_kernels_allocate_and_the_model_keeps(family, quantize, m
 
 
 def test_int8_needs_room_for_the_wide_weights_first_unless_they_can_stay_in_their_file():
-    config = tiny_model(num_hidden_layers=16, **ROUND).config
-    config.dtype = torch.bfloat16
+    config = AutoConfig.for_model("llama", dtype="bfloat16")  # 7 billion parameters
     mapped = footprint_of(config, torch.bfloat16, "int8")
     config.quantization_config = {"quant_method": "gguf"}
     widened = footprint_of(config, torch.bfloat16, "int8")

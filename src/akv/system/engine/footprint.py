@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from akv.system.engine.checkpoint import skeleton, stored_as
-from akv.system.kernels.native_experts import packs_natively as is_known
+from akv.system.kernels.native_experts import packs_natively
 from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)
+
+_HEAP_BYTES = 32 << 20  # glibc holds on to smaller copies than this until the whole model is packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +25,10 @@ class Footprint:
 def footprint_of(config: Any, dtype: torch.dtype, quantize: str | None = None, *, native: bool = True) -> Footprint:
     """`native` is for the C++ kernels, which keep a packed copy of each matrix in place of the original."""
     model = skeleton(config)
-    packed, kept = set(), set()  # a tied embedding is in both
+    packed: set[torch.Tensor] = set()
+    kept: set[torch.Tensor] = set()  # a tied embedding is in both
     for module in model.modules():
-        packs = native and (type(module) is torch.nn.Linear or is_known(module))
+        packs = native and (type(module) is torch.nn.Linear or packs_natively(module))
         for name, tensor in module.named_parameters(recurse=False):
             (packed if packs and not name.endswith("bias") else kept).add(tensor)
     # A tensor that is stored as it is used stays in its file's pages, which the system can take back at any time.
@@ -37,7 +40,12 @@ def footprint_of(config: Any, dtype: torch.dtype, quantize: str | None = None, *
         packed_bytes = _int8_bytes(tensor) if quantize else wide_bytes
         final_bytes = wide_bytes * (tensor in kept) + packed_bytes * (tensor in packed)
         weights_bytes += final_bytes
-        peak_bytes += final_bytes if mapped and tensor.ndim < 3 else max(final_bytes, wide_bytes)  # experts are stacked
+        if tensor not in kept and wide_bytes < _HEAP_BYTES:
+            peak_bytes += final_bytes + wide_bytes
+        elif mapped and tensor.ndim < 3:  # experts are copied, to be stacked
+            peak_bytes += final_bytes
+        else:
+            peak_bytes += max(final_bytes, wide_bytes)
     return Footprint(sum(sizes), weights_bytes, peak_bytes + max(sizes) * dtype.itemsize)  # one tensor is there twice
 
 

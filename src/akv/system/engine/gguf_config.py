@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from transformers import AutoConfig
-from transformers.integrations.gguf import get_gguf_config
+from transformers.integrations.gguf.gguf_config_mapping import get_gguf_config
 
 from akv.gguf import Header
 from akv.system.request import ModelError

@@ -96,7 +96,7 @@ def _rearrange(name: str, parts: list[torch.Tensor], architecture: str, config: 
     if len(parts) > 1:
         return torch.cat(parts, dim=1)
     if architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj\.", name):  # rotary pairs are side by side
-        return tensor.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(tensor, 0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     if ".linear_attn." in name:
         return _recurrent(name.partition(".linear_attn.")[2].removesuffix(".weight"), tensor, config)
     if architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
@@ -109,7 +109,7 @@ def _recurrent(name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
     key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
 
     def regrouped(rows: torch.Tensor) -> torch.Tensor:
-        return rows.unflatten(0, (value_heads // key_heads, key_heads, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(rows, 0, (value_heads // key_heads, key_heads, -1)).transpose(0, 1).flatten(0, 2)
 
     if name in ("in_proj_qkv", "conv1d"):
         values_from = 2 * key_heads * config.linear_key_head_dim
