@@ -1,6 +1,6 @@
 """vLLM's HTTP, as far as we use it, with a router in front: a conversation's key picks one of `replicas`.
 
-Run as a module, it takes the command line of `vllm serve`.
+`main` takes the command line of vLLM's server.
 """
 
 import contextlib
@@ -124,7 +124,7 @@ def _event(token, logprobs, body, finish_reason, stop_reason):
 
 
 def main():
-    _, model, *flags = sys.argv[1:]
+    model, flags = sys.argv[1].removeprefix("--model="), sys.argv[2:]
     print(json.dumps({"pid": os.getpid(), "flags": flags}), flush=True)
     if "--fail" in flags:
         print("(EngineCore) ERROR ValueError: No available memory for the cache blocks.", file=sys.stderr)

@@ -24,8 +24,8 @@ from tests.system.cluster.replica import CONFIG, Replica
 def python(tmp_path_factory):
     """A Python whose `vllm` is the fake."""
     folder = tmp_path_factory.mktemp("environment")
-    (folder / "vllm/entrypoints/cli").mkdir(parents=True)
-    (folder / "vllm/entrypoints/cli/main.py").write_text("from tests.system.cluster.fake_vllm import main\nmain()")
+    (server := folder / "vllm/entrypoints/launchers/api_server").mkdir(parents=True)
+    (server / "entry.py").write_text("from tests.system.cluster.fake_vllm import main\nmain()")
     (script := folder / "python").write_text(
         f'#!/bin/sh\nPYTHONPATH="{folder}:{Path(__file__).parents[3]}" exec "{sys.executable}" "$@"\n'
     )

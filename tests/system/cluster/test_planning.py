@@ -19,7 +19,7 @@ from tests.system.cluster.replica import Literal, MissError, Replica
 def answer(replica, history, max_tokens=1, salt=""):
     """The distributions of a greedy reply, its usage, and how many plans it took."""
     segments, rows = segments_of(history, salt), []
-    route = Route(history, segments, replica.ledger.report(Probe(tuple(segments))).segments)
+    route = Route(history, segments, dict(enumerate(replica.ledger.report(Probe(tuple(segments))).segments)))
     plans = list(route.restorations("weights"))
     for plan in plans:
         list(replica.generate(plan, {}))
@@ -96,6 +96,7 @@ def test_a_warm_turn_takes_one_plan_and_one_more_for_a_new_operation():
 def test_a_miss_says_where_and_why_and_salts_share_nothing():
     replica, history = Replica(store_tokens=8), History(*spell("A B C D, drop B, E"))
     assert answer(replica, history)[1].miss is None
+    assert answer(replica, History(*spell("A B C D, drop A, E")))[1].miss == Miss("changed", 4)
     assert answer(replica, History(*spell("A B X Y")))[1].miss == Miss("changed", 2)
     assert answer(replica, History(*spell("A B C D E F G H")), salt="other")[1].computed_tokens == 8
     assert answer(replica, history)[1].miss == Miss("evicted", 0)

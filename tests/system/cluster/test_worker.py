@@ -126,6 +126,18 @@ def test_a_warm_turn_is_a_probe_and_a_plan_and_finds_the_last_reply_stored(fake,
     assert worker.stats().resident_tokens >= len(TOKENS) + 5
 
 
+def test_a_warm_turn_does_not_ask_about_what_was_dropped_long_ago_and_a_fork_does(fake, start):
+    worker = start()
+    text = ", ".join(["A", *(f"{new}, drop {old}, reposition" for old, new in itertools.pairwise("ABCDEFGHI")), "J"])
+    ask(worker, *spell(text))
+    fake.bodies.clear()
+    ask(worker, *spell(f"{text}, drop I, reposition, K"))
+    assert [
+        len(body["kv_transfer_params"]["akv"]["probe"]["segments"]) for body in fake.bodies if not is_plan(body)
+    ] == [4]
+    assert ask(worker, *spell(text.replace("E, drop D", "E X, drop D")))[0].usage.computed_tokens == 6
+
+
 @pytest.mark.parametrize("numbers", [(), (1, 2, 1, 999, 3)])
 def test_a_seed_gives_one_reply_however_often_the_replica_dies(fake, start, numbers):
     def sample(seed, **fields):

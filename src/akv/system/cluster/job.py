@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from akv.system.cache import History, Usage
 from akv.system.cluster.enforcing import draw_allowed, is_allowed
 from akv.system.cluster.fleet import Fleet
-from akv.system.cluster.planning import Route, check_windows, extended, reply_plan
+from akv.system.cluster.planning import Route, check_windows, extended, recent_segments, reply_plan
 from akv.system.cluster.protocol import Plan, segments_of
 from akv.system.cluster.upstream import Drawn, UpstreamError
 from akv.system.request import Request, TooLongError, UnavailableError, Update, output_room
@@ -65,9 +65,9 @@ class Job:
                 await asyncio.sleep(PAUSES_S[self._failures - 1])
 
     async def _restore(self) -> None:
-        conversation = self._request.conversation
-        presences = await self._fleet.probe(self._segments, conversation)
-        route = Route(self._history, self._segments, presences)
+        route = await self._probe(recent_segments(self._history))
+        if route.needs_unprobed:
+            route = await self._probe(range(len(self._segments)))
         if route.usage.computed_tokens < self._least_to_compute:
             self._least_to_compute, self._failures = route.usage.computed_tokens, 0
         if not self.reply:
@@ -79,6 +79,10 @@ class Job:
         if self._history.operations and self._history.operations[-1].index == len(self._history) and self.reply:
             # The prompt's last token is in a segment before the reply's, so no later plan would compute it.
             await self._first_token(self._plan(0, 1), {"temperature": 0})
+
+    async def _probe(self, numbers: Sequence[int]) -> Route:
+        presences = await self._fleet.probe([self._segments[n] for n in numbers], self._request.conversation)
+        return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)))
 
     async def _stream(self, deliver: Callable[[Update], None]) -> None:
         """One stretch, and one token more if the guide ended it."""

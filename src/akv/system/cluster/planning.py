@@ -1,7 +1,7 @@
 """From a history and what a replica has of it: the plans to send, and the counters. Integers only."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,16 @@ from akv.system.cache.runs import Ints
 from akv.system.cluster.protocol import Plan, Presence, Segment, plan_for
 from akv.system.request import UnsupportedError
 
+_UNKNOWN = Presence((), 0, forks=False)
+_RECENT_OPERATIONS = 2  # a turn brings one, or a reposition and then a drop
+
 
 class Route:
     """The requests that lead from what a replica has to the history's next token."""
 
-    def __init__(self, history: History, segments: Sequence[Segment], presences: Sequence[Presence]) -> None:
+    def __init__(self, history: History, segments: Sequence[Segment], probed: Mapping[int, Presence]) -> None:
+        """`probed` is by a segment's number. One that is left out counts as unknown to the replica."""
+        presences = [probed.get(number, _UNKNOWN) for number in range(len(segments))]
         self._history, self._segments = history, segments
         resident, known = np.zeros((2, len(history)), dtype=bool)
         for start, presence in zip(history.segment_starts, presences, strict=True):
@@ -24,14 +29,22 @@ class Route:
             for first, stop in presence.resident:
                 resident[start + first : start + stop] = True
         needs = Needs(history, resident)
-        self._compute = needs.compute
+        self._stops = _run_stops(history, needs.compute)
+        self.needs_unprobed = any(_segment_of(history, stop - 1) not in probed for stop in self._stops)
         last_known = max((n for n, each in enumerate(presences) if each.known_tokens or each.forks), default=0)
         miss = _miss(needs.compute[:-1], known, history.segment_starts[last_known], presences[last_known])
         self.usage: Usage = replace(needs.usage(last_known), miss=miss)
 
     def restorations(self, identity: str) -> Iterator[Plan]:
         """In order: all that must run before `reply_plan`."""
-        return _plans(self._history, self._segments, _run_stops(self._history, self._compute)[:-1], identity)
+        return _plans(self._history, self._segments, self._stops[:-1], identity)
+
+
+def recent_segments(history: History) -> list[int]:
+    """All that a warm turn needs to ask about. A probe takes time from the loop that schedules vLLM's every step."""
+    first = len(history.operations) - _RECENT_OPERATIONS
+    spans = enumerate(zip(history.segment_starts, history.segment_stops, strict=True))
+    return [n for n, (start, stop) in spans if n >= first or (history.last_segment[start:stop] >= first).any()]
 
 
 def reply_plan(history: History, segments: Sequence[Segment], identity: str, max_tokens: int) -> Plan:

@@ -14,6 +14,7 @@ import httpx
 
 from akv.system.request import ModelError
 
+_SERVER = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in builds that have another name
 _HOST = "127.0.0.1"
 _POLL_S = 0.25
 _COMPLAINT = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): (\S.*)|(No module named .*)")
@@ -32,7 +33,7 @@ class VllmProcess:
         self.key = secrets.token_hex(16)
         self._complaint = ""
         # -P: a folder of the user's named `vllm` must not be imported because it is the working directory.
-        command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        command = [python, "-P", "-m", _SERVER, f"--model={model}", *flags]
         self._keeper = subprocess.Popen(
             [
                 sys.executable,
