@@ -73,6 +73,18 @@ def test_a_gguf_file_needs_neither_torch_nor_the_gguf_package(tmp_path):
     assert json.loads(printed) == list(Renderer(tiny_tokenizer()).render(HELLO).tokens)
 
 
+def test_a_tokenizer_that_names_its_own_code_is_read_from_its_json_or_refused(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "own.py").write_text("raise SystemExit('its code ran')")
+    assert Renderer.load(str(tmp_path)).render(HELLO).tokens == Renderer(tiny_tokenizer()).render(HELLO).tokens
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(PromptError, match="its tokenizer is code"):
+        Renderer.load(str(tmp_path))
+
+
 def test_the_template_is_found_where_a_multimodal_checkpoint_keeps_it(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "chat_template.jinja").unlink()

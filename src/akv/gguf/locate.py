@@ -89,8 +89,8 @@ def _files_on_hub(repository: str, tag: str) -> list[str]:
     downloaded = []
     with suppress(OSError):
         downloaded = _files_in(Path(hub.snapshot_download(repository, local_files_only=True, allow_patterns=[])))
-    if not tag and any(map(_OTHER_WEIGHTS.fullmatch, downloaded)):
-        return downloaded
+    if not tag and any(name == "tokenizer.json" or _OTHER_WEIGHTS.fullmatch(name) for name in downloaded):
+        return downloaded  # it has been used without GGUF, so the hub need not be asked again
     try:
         return hub.list_repo_files(repository)
     except Exception:  # offline, or no such repository, which for a plain name Transformers goes on to report

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.hub import cached_file
 
 from akv import gguf
@@ -33,10 +34,19 @@ def _load(model: str) -> Any:
         model = str(Path(model).expanduser().absolute())
         if not Path(model).is_dir():  # the hub would complain of a bad name
             raise OSError("there is no such folder")
-    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+    except ValueError:
+        if "auto_map" not in get_tokenizer_config(model):
+            raise
+        if not _file(model, "tokenizer.json"):
+            raise ValueError("its tokenizer is code, which AKV does not run, and it has no tokenizer.json") from None
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     # Multimodal checkpoints may keep the template for their processor alone, which would need an image library.
-    if not tokenizer.chat_template and (
-        file := cached_file(model, "chat_template.json", _raise_exceptions_for_missing_entries=False)
-    ):
+    if not tokenizer.chat_template and (file := _file(model, "chat_template.json")):
         tokenizer.chat_template = json.loads(Path(file).read_bytes()).get("chat_template")
     return tokenizer
+
+
+def _file(model: str, name: str) -> str | None:
+    return cached_file(model, name, _raise_exceptions_for_missing_entries=False)

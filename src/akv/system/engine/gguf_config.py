@@ -51,7 +51,6 @@ _ROPE_FIELDS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
     "attn_factor": "attention_factor",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
@@ -114,7 +113,7 @@ def _settings(header: Header) -> dict[str, Any]:
 
 def _scaling(header: Header) -> dict[str, Any]:
     scaling = header.section(f"{header.architecture}.rope.scaling")
-    if unknown := scaling.keys() - _ROPE_FIELDS.keys() - {"finetuned"}:
+    if unknown := scaling.keys() - _ROPE_FIELDS.keys() - {"finetuned", "yarn_attn_factor"}:  # llama.cpp ignores those
         raise ModelError(f"its RoPE is scaled by '{min(unknown)}', which AKV does not read from GGUF")
     rope = {field: scaling[key] for key, field in _ROPE_FIELDS.items() if key in scaling}
     return {"rope_type": "default"} if rope.get("rope_type") == "none" else {"rope_type": "default"} | rope
