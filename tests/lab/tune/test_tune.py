@@ -52,6 +52,13 @@ def test_only_a_policy_that_could_win_is_judged(desk):
     assert candidates["full"]["overflowing_runs"]
 
 
+def test_auto_is_tried_with_the_window_and_room_for_the_longest_reply(desk):
+    runs = [lookups(task, 8) for task in "abc"]
+    desk.log([replace(run, messages=[*run.messages[:-1], {"role": "assistant", "content": "x" * 399}]) for run in runs])
+    assert desk.tune("--window", "1200", "--trials", "1").status == 0
+    assert str(load_policy("tuned.toml")) == "auto:window=1200,reserve=400"
+
+
 def test_a_search_that_was_stopped_ends_as_one_that_was_not_and_repeats_nothing(desk):
     desk.tune("--trials", "4", "--output", "straight.toml")
     straight = desk.calls

@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
@@ -15,14 +15,12 @@ from akv.lab.errors import LabError
 from akv.lab.estimate import Recording, load_renderer, load_window, requests
 from akv.lab.policies import Policy, read_policy
 from akv.lab.quality.intervals import Interval, ratio_over_tasks
-from akv.lab.quality.plan import Question
+from akv.lab.quality.plan import Progress, Question
 from akv.lab.traces import Run
 from akv.system.cache import History
 
 if TYPE_CHECKING:
     from akv.lab.quality.scorer import Scorer
-
-Progress = Callable[[int, int], None]  # tokens computed, and tokens to compute
 
 
 @dataclass(frozen=True, slots=True)

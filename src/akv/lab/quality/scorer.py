@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import psutil
@@ -13,11 +13,9 @@ from transformers.utils import logging
 
 from akv.lab.errors import LabError
 from akv.lab.quality.memory import Memory
-from akv.lab.quality.plan import Append, Fork, Question, Return, Score, Step, plan
+from akv.lab.quality.plan import Append, Fork, Progress, Question, Return, Score, Step, plan
 from akv.reference import State
 from akv.system.cache import Operation
-
-Progress = Callable[[int, int], None]  # tokens computed, and tokens to compute
 
 _CHUNK_TOKENS = 256  # bounds the mask, and the wait between signs of progress
 _REPLY_CHUNK_TOKENS = 2048  # bounds the logits

@@ -14,7 +14,8 @@ from typing import Protocol
 from akv.lab.errors import LabError
 from akv.lab.policies import Policy
 from akv.lab.quality.intervals import Interval
-from akv.lab.quality.proxy import Progress, Proxy, load_scorer
+from akv.lab.quality.plan import Progress
+from akv.lab.quality.proxy import Proxy, load_scorer
 from akv.lab.tune.policy_file import to_toml
 from akv.lab.tune.study import Study
 from akv.lab.tune.workload import Workload

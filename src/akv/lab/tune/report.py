@@ -11,7 +11,7 @@ from rich import progress
 from rich.console import Console
 
 from akv.lab.quality.intervals import ratio_over_tasks
-from akv.lab.quality.proxy import Progress
+from akv.lab.quality.plan import Progress
 from akv.lab.terminal import Terminal, one_line
 from akv.lab.tune.judges import Judge, Verdict
 from akv.lab.tune.search import BASELINE, PATIENCE_ROUNDS

@@ -59,9 +59,12 @@ class Workload:
     def policy(self, text: str) -> Policy:
         """As it would be served to this agent. It opens nothing, so `text` may come from anyone."""
         decisions = language.parse_policy(text)
-        if decisions.name == "auto" and "window" not in split_string(text)[1]:  # or it would take the server's
-            options = filter(None, [f"window={self.window_tokens}", str(decisions).partition(":")[2]])
-            decisions = language.parse_policy(f"auto:{','.join(options)}")
+        if decisions.name == "auto" and "window" not in (given := split_string(text)[1]):
+            # With no window it would take the server's, and with too small a reserve a recorded reply would overflow.
+            options = [f"window={self.window_tokens}", str(decisions).partition(":")[2]]
+            if "reserve" not in given and self._longest_reply_tokens > self.window_tokens // 8:
+                options.append(f"reserve={self._longest_reply_tokens}")
+            decisions = language.parse_policy(f"auto:{','.join(filter(None, options))}")
         if self.reading.results_are_user_messages:
             decisions = language.with_user_results(decisions, self.reading.request_marker)
         return Policy(str(decisions), decisions)
@@ -83,6 +86,11 @@ class Workload:
     @cached_property
     def can_fit(self) -> list[bool]:
         return [not run.overflows for run in estimate(self.recordings, self.policy(_SMALLEST), self.window_tokens).runs]
+
+    @cached_property
+    def _longest_reply_tokens(self) -> int:
+        texts = (recording.whole for recording, fits in zip(self.recordings, self.can_fit, strict=True) if fits)
+        return max((text.reply_tokens(n) for text in texts for n in range(len(text.reply_indices))), default=0)
 
     @cached_property
     def most_replies(self) -> int:
