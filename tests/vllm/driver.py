@@ -37,17 +37,19 @@ class Driver:
         self.computed_tokens += int(choice["stop_reason"].removeprefix(RECEIPT))
         return choice
 
-    def restore(self, tokens, operations, salt=""):
-        """Runs the earlier segments, from the first, unless the last finds all that it sees."""
-        plan = self.plan(tokens, operations, salt)
+    def restore(self, tokens, operations, salt="", segment=None):
+        """Runs each earlier segment of which this one, or the last, sees an entry that is missing."""
+        plan = self.plan(tokens, operations, salt, segment=segment)
+        keys = [part.key for part in segments_of(History(tokens, operations), salt)]
         found = self.probe(plan.segments).segments
-        if not all(
-            any(a <= load.start and load.stop <= b for a, b in found[load.segment].resident) for load in plan.loads
-        ):
-            history = History(tokens, operations)
-            for segment in range(len(history.operations)):
-                if history.segment_starts[segment] < history.segment_stops[segment]:
-                    self.run(self.plan(tokens, operations, salt, segment=segment))
+        missing = {
+            keys.index(plan.segments[load.segment].key)
+            for load in plan.loads
+            if not any(start <= load.start and load.stop <= stop for start, stop in found[load.segment].resident)
+        }
+        for number in sorted(missing):
+            self.restore(tokens, operations, salt, number)
+            self.run(self.plan(tokens, operations, salt, segment=number))
 
     def ask(self, tokens, operations=(), salt="", max_tokens=3):
         """Returns the reply, once it has agreed with the reference."""

@@ -1,6 +1,7 @@
 """A vLLM for each rotary scheme, each kind of parallelism and each refusal."""
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from akv.system.cache import Operation
 from akv.system.cluster.protocol import served
@@ -15,12 +16,11 @@ LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
 }
 YARN = FAMILIES["gpt-oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
 MODELS = {
-    "llama 3": {},  # scaled by wavelength
-    "qwen2": {},  # YaRN
+    "smollm3": {},  # a layer without positions
     "glm-4": {},  # half of each head, in interleaved pairs
     "gemma 3": {},  # windows, and other frequencies on their layers
     "phi-3": {"rope_parameters": LONGROPE},  # three quarters of each head, and a window on every layer
-    "gpt-oss": {"rope_parameters": YARN},  # windows, sinks and experts
+    "gpt-oss": {"rope_parameters": YARN},  # YaRN, windows, sinks and experts
 }
 
 
@@ -73,6 +73,25 @@ def test_tensor_parallelism_of_two_agrees_with_the_reference(serve_family):
         assert (driver.handshake.tensor_parallel_size, driver.handshake.token_bytes) == (2, 2 * 2 * 2 * 32 * 4)
         assert driver.post(driver.plan(text(9, 0), [Operation(8, ((0, 1),))]).body()).status_code == 500
         exercise(driver)
+
+
+def test_a_compiled_model_with_llama_3s_scaling_agrees_with_the_reference(serve_family):
+    server, model = serve_family("llama 3", "--no-enforce-eager", env={"TORCHDYNAMO_DISABLE": "0"})
+    with server as vllm:
+        exercise(Driver(vllm.url, model))
+        assert "torch.compile took" in vllm.log.read_text()
+
+
+def test_a_real_model_in_bfloat16_stays_within_its_rounding(start_vllm, smollm):
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype="float32")
+    story = "The key is under the red pot. " + "The garden is long and green. " * 20 + "Where is the key? The key is"
+    tokens = AutoTokenizer.from_pretrained(smollm).encode(story)
+    operations = [Operation(100, ((15, 90),), reposition=True), Operation(140, ((95, 130),))]
+    with start_vllm(smollm, "--dtype=bfloat16") as vllm:
+        driver = Driver(vllm.url, model, tolerance=0.4)
+        assert (driver.handshake.refusal, driver.handshake.dtype) == (None, "bfloat16")
+        driver.ask(tokens, operations)
+        print(f"worst difference: {driver.worst:.1e}")
 
 
 @pytest.mark.parametrize(

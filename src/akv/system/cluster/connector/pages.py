@@ -28,7 +28,7 @@ class Pages:
         parts, left_over = divmod(block_tokens * self.width, cache[0].numel())
         if left_over or len(cache) % parts or not hasattr(layer.impl, "do_kv_cache_update"):
             raise ModelError(f"its attention backend keeps a cache of {list(cache.shape)} that cannot be copied")
-        self._blocks = cache.unflatten(0, (-1, parts))
+        self._blocks: Tensor = cache.unflatten(0, (-1, parts))
         self._order = self._learn_order()
         self._check()
 

@@ -40,7 +40,8 @@ def frequencies_of(table: Tensor) -> Tensor:
     # A far row spreads the table's rounding over many positions, and at a power of two its angles were exact.
     far = 2 ** int(math.log2(min(len(table) - 1, 4096)))
     whole_turns = ((angles(1) * far - angles(far)) / math.tau).round()
-    return (angles(far) + whole_turns * math.tau) / far
+    frequencies: Tensor = (angles(far) + whole_turns * math.tau) / far
+    return frequencies
 
 
 def trial_positions(window_tokens: int) -> list[int]:

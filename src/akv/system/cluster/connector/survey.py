@@ -65,13 +65,13 @@ def weights_sample(layers: Iterable[Any], parents: Parents) -> str:
 
 def _table(rotary: Any) -> Tensor:
     """Made afresh, since the one that the model keeps is rounded to its dtype."""
+    arguments: tuple[Any, ...] = ()
     if hasattr(rotary, "short_factor"):
+        limit = rotary.original_max_position_embeddings
         if rotary.use_long_rope:
-            limit = rotary.original_max_position_embeddings
             raise ModelError(f"its rotary frequencies change past {limit} positions: set --max-model-len {limit}")
-        table: Tensor = rotary._compute_cos_sin_cache(rotary.original_max_position_embeddings, rotary.short_factor, 1.0)
-        return table
-    table = rotary._compute_cos_sin_cache()
+        arguments = limit, rotary.short_factor, 1.0
+    table: Tensor = rotary._compute_cos_sin_cache(*arguments)
     return table
 
 
