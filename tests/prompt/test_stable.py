@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 
 import pytest
+from hypothesis import given, settings
 from jinja2 import TemplateError
 
 from akv.prompt import Renderer
+from akv.prompt.encoder import Encoder
+from akv.prompt.memo import Memo
 from akv.prompt.template import Template
 from tests.prompt.samples import (
     CHANNELS,
@@ -17,6 +20,7 @@ from tests.prompt.samples import (
     MOVING,
     THINKING,
     TOOLS,
+    agent_histories,
     assistant,
     make,
     make_like_real,
@@ -239,7 +243,9 @@ def test_the_work_is_in_proportion_to_the_messages_not_seen_before(monkeypatch):
         return write(self, messages, **flags)
 
     monkeypatch.setattr(Template, "write", counting)
-    monkeypatch.setattr(renderer.vocabulary, "encode_each", lambda texts: encoded.extend(texts) or encode(texts))
+    monkeypatch.setattr(
+        renderer.vocabulary, "encode_each", lambda texts, **how: encoded.extend(texts) or encode(texts, **how)
+    )
     history = [user("go"), *(each for n in range(100) for each in (assistant("", {"n": n}), result(str(n))))]
     renderer.render(history[:-2], stable=True)
     assert max(written) <= 5
@@ -248,7 +254,7 @@ def test_the_work_is_in_proportion_to_the_messages_not_seen_before(monkeypatch):
         renderer.render(history[:-2], stable=stable)
         written.clear()
         encoded.clear()
-        renderer.render(json.loads(json.dumps(history)), stable=stable)
+        renderer.render(json.loads(json.dumps([*history[:-1], result(f"{stable}")])), stable=stable)
         assert len(written) <= 2
         assert 0 < len("".join(encoded)) < 400
 
@@ -276,10 +282,10 @@ def test_what_is_remembered_never_changes_a_result_even_across_threads(monkeypat
 def test_a_message_changed_in_place_or_of_another_mapping_class_is_read_afresh():
     renderer, tokenizer = make()
     message = user("one")
-    for given in (message, MappingProxyType(message)):
+    for sent in (message, MappingProxyType(message)):
         for word in ("one", "two"):
             message["content"] = word
-            assert word in tokenizer.decode(renderer.render([given], stable=True).tokens)
+            assert word in tokenizer.decode(renderer.render([sent], stable=True).tokens)
 
 
 def test_results_of_calls_that_share_an_id_are_named_in_order():
@@ -288,3 +294,15 @@ def test_results_of_calls_that_share_an_id_are_named_in_order():
     results = [{"role": "tool", "tool_call_id": "call_0", "content": "r"}] * 2
     prompt = renderer.render([user("u"), assistant("", tool_calls=calls), *results], stable=True)
     assert spans(prompt, tokenizer)[2:4] == [f'<|im_start|>{name}<|text|>"r"<|im_end|>' for name in ("one", "two")]
+
+
+@given(agent_histories())
+@settings(max_examples=4)
+def test_tokens_from_remembered_parts_are_those_found_with_offsets(family, messages):
+    renderer, _ = family
+    quick = renderer.render(messages, stable=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Encoder, "encode_after", lambda *arguments: None)
+        patch.setattr(Memo, "get", lambda *arguments: None)
+        slow = renderer.render(messages, stable=True)
+    assert (quick.tokens, quick.message_ends) == (slow.tokens, slow.message_ends)

@@ -1,6 +1,8 @@
 """Tokenises a long text from remembered parts, with the result of tokenising it whole."""
 
 from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 
 from akv.prompt.memo import Memo
 from akv.prompt.vocabulary import Vocabulary
@@ -12,12 +14,32 @@ class Encoder:
         self._memo: Memo[array[int]] = Memo(limit_bytes)
 
     def encode(self, text: str) -> list[int]:
-        parts = self._vocabulary.split(text)
+        return self._join(self._vocabulary.split(text))[0].tolist()
+
+    def encode_after(self, context: str, text: str, cuts: Sequence[int]) -> "tuple[array[int], list[int]] | None":
+        """The tokens of `text` as it follows `context`, and how many lie before each of the characters `cuts`.
+
+        None if that takes the tokens' offsets, which cost more than the tokens and are not remembered.
+        """
+        parts = self._vocabulary.split(context + text)
+        starts = list(accumulate(map(len, parts), initial=-len(context)))
+        if not set(cuts) <= set(starts):
+            return None
+        tokens, counts = self._join(parts)
+        known = self._join(self._vocabulary.split(context))[0]
+        if tokens[: len(known)] != known:
+            return None
+        count_at = dict(zip(starts, counts, strict=True))
+        return tokens[len(known) :], [count_at[cut] - len(known) for cut in cuts]
+
+    def _join(self, parts: list[str]) -> "tuple[array[int], list[int]]":
+        """Their tokens, and the index of each part's start and of the end."""
         known = {part: self._memo.get(part) for part in parts}
-        new = [part for part, tokens in known.items() if tokens is None]
-        for part, encoding in zip(new, self._vocabulary.encode_each(new), strict=True):
-            known[part] = self._memo.put(part, array("I", encoding.ids), len(part) + 4 * len(encoding))
-        tokens = array("I")
+        if new := [part for part, tokens in known.items() if tokens is None]:
+            for part, encoding in zip(new, self._vocabulary.encode_each(new, offsets=False), strict=True):
+                known[part] = self._memo.put(part, array("I", encoding.ids), len(part) + 4 * len(encoding))
+        tokens, counts = array("I"), [0]
         for part in parts:
             tokens.extend(known[part] or ())
-        return tokens.tolist()
+            counts.append(len(tokens))
+        return tokens, counts

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from akv.prompt.encoder import Encoder
 from akv.prompt.errors import PromptError
 from akv.prompt.history import Entry, find_think_block
 from akv.prompt.locate import Span, find_stretch, quoted_offset
@@ -21,20 +22,24 @@ from akv.prompt.writer import Writer
 
 _CONTEXT_LETTERS = 64  # of the round before, for tokenizers that treat the start of a text apart
 
+_Offsets = tuple["array[int]", "array[int]"]  # the characters at which each token starts and stops
+
 
 @dataclass(frozen=True, slots=True)
 class _Round:
     text: str
+    context: str
     tokens: "array[int]"
-    starts: "array[int]"  # the characters that each token spells
-    stops: "array[int]"
     message_ends: list[int]
     letter_ends: list[int]  # of what comes before the messages, then of each
 
 
 class Memos:
-    def __init__(self, limit_bytes: int):
-        self.rounds: Memo[_Round] = Memo(limit_bytes)
+    def __init__(self, limit_bytes: int, encoder: Encoder):
+        self.encoder = encoder
+        self.rounds: Memo[_Round] = Memo(limit_bytes // 2)
+        self.offsets: Memo[_Offsets] = Memo(limit_bytes // 2)
+        self.texts: Memo[str] = Memo(limit_bytes // 8)
         self.stretches: Memo[list[Span]] = Memo(limit_bytes // 8)
 
 
@@ -75,13 +80,15 @@ class Layout:
         else:
             return None
         offset, part = self._rounds[self._round_of(index)]
-        spans = [(bisect_left(part.starts, start), bisect_left(part.starts, stop)) for start, stop in stretches]
+        starts, _ = self._offsets(part.context, part.text)
+        spans = [(bisect_left(starts, start), bisect_left(starts, stop)) for start, stop in stretches]
         return next(((offset + first, offset + last) for first, last in spans if first < last), None)
 
     def text_spans(self, index: int, start: int, stop: int, *, touching: bool) -> list[Span]:
         content = self._entries[index].message["content"]
         offset, part = self._rounds[self._round_of(index)]
-        lower, upper = (part.stops, part.starts) if touching else (part.starts, part.stops)
+        starts, stops = self._offsets(part.context, part.text)
+        lower, upper = (stops, starts) if touching else (starts, stops)
         spans = []
         for left, right in self._find_content(index, quoted_offset(content, start), quoted_offset(content, stop)):
             first, last = bisect_left(lower, left + touching), bisect_right(upper, right - touching)
@@ -127,19 +134,43 @@ class Layout:
     def _remember(self, number: int, context: str) -> _Round:
         pieces = self._write(number, self._messages(number))
         text = "".join(pieces)
-        tokens, offsets = self._vocabulary.encode_after(context, text)
-        starts, stops = array("I", [start for start, _ in offsets]), array("I", [stop for _, stop in offsets])
         ends = list(accumulate(map(len, pieces[:-1])))
-        part = _Round(text, array("I", tokens), starts, stops, [bisect_left(starts, end) for end in ends[1:]], ends)
-        return self._memos.rounds.put((self._keys[number], context), part, len(text) + 12 * len(tokens))
+        if quickly := self._memos.encoder.encode_after(context, text, ends[1:]):
+            tokens, message_ends = quickly
+        else:
+            tokens, (starts, _) = self._encode_with_offsets(context, text)
+            message_ends = [bisect_left(starts, end) for end in ends[1:]]
+        part = _Round(text, context, tokens, message_ends, ends)
+        return self._memos.rounds.put((self._keys[number], context), part, len(text) + 4 * len(tokens))
+
+    def _offsets(self, context: str, text: str) -> _Offsets:
+        return self._memos.offsets.get((context, text)) or self._encode_with_offsets(context, text)[1]
+
+    def _encode_with_offsets(self, context: str, text: str) -> tuple["array[int]", _Offsets]:
+        tokens, spans = self._vocabulary.encode_after(context, text)
+        offsets = array("I", [start for start, _ in spans]), array("I", [stop for _, stop in spans])
+        return array("I", tokens), self._memos.offsets.put((context, text), offsets, len(text) + 8 * len(tokens))
 
     def _write(self, number: int, messages: Sequence[Message]) -> list[str]:
-        """What comes before the round's messages, the text of each, and the generation prompt."""
+        """What comes before the round's messages, the text of each, and the generation prompt.
+
+        Past the first round, `messages` must be the round's own.
+        """
         first, stop = self._firsts[number : number + 2]
         if number:
-            return ["", *self._writer.write(messages, self._after_result(first)), self._opening(stop)]
+            return ["", *(self._text(first, messages, place) for place in range(len(messages))), self._opening(stop)]
         preamble, texts = self._writer.write_start(messages)
         return [preamble, *texts, self._opening(stop)]
+
+    def _text(self, first: int, messages: Sequence[Message], place: int) -> str:
+        """Only a result is written differently among other neighbours, so the rest are remembered one by one."""
+        after_result = self._after_result(first)
+        key = (self._writer.key, after_result, self._entries[first + place].key)
+        if (text := self._memos.texts.get(key)) is None:
+            text = self._writer.write_at(messages, place, messages[place], after_result)
+            if messages[place]["role"] != "tool":
+                self._memos.texts.put(key, text, len(text))
+        return text
 
     def _messages(self, number: int) -> list[Message]:
         if number in self._round_messages:

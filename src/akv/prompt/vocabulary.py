@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
 
@@ -22,6 +22,13 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+class _Letters(NamedTuple):
+    """As one pattern they would be tried at nearly every letter, and search many times more slowly."""
+
+    anywhere: re.Pattern[str]
+    at_start: re.Pattern[str]  # a token that lacks its first bracket
 
 
 class Vocabulary:
@@ -62,7 +69,11 @@ class Vocabulary:
         """Makes the control tokens in a JSON value plain text. A reply keeps its reasoning and call markers."""
         if isinstance(value, str):
             controls = self._structural if reply else self._controls
-            return controls.sub(rf"\g<0>{BREAK}", _UNUSABLE.sub("\ufffd", value))
+            text = _UNUSABLE.sub("\ufffd", value)
+            quoted = controls.anywhere.sub(rf"\g<0>{BREAK}", text)
+            if controls.at_start.match(text) and not controls.anywhere.match(text):
+                return quoted[0] + BREAK + quoted[1:]
+            return quoted
         if isinstance(value, dict):
             return {self.quote(key, reply=reply): self.quote(item, reply=reply) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -72,9 +83,10 @@ class Vocabulary:
     def encode(self, text: str) -> Encoding:
         return self.encode_each([text])[0]
 
-    def encode_each(self, texts: list[str]) -> list[Encoding]:
-        # Unlike the tokenizer's `encode`, the batch call lets other threads run meanwhile.
-        encodings: list[Encoding] = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+    def encode_each(self, texts: list[str], *, offsets: bool = True) -> list[Encoding]:
+        # Unlike the tokenizer's `encode`, the batch calls let other threads run meanwhile.
+        encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
+        encodings: list[Encoding] = encode(texts, add_special_tokens=False)
         return encodings
 
     def encode_after(self, context: str, text: str) -> tuple[list[int], list[tuple[int, int]]]:
@@ -135,16 +147,18 @@ def _agree(one: str, other: str) -> bool:
     return one.startswith(other) or other.startswith(one)
 
 
-def _first_letters(texts: Iterable[str]) -> re.Pattern[str]:
+def _first_letters(texts: Iterable[str]) -> _Letters:
     """Matches the first letter of each occurrence, so that occurrences which overlap are all found.
 
     Templates write keys and names between brackets, so a token may lack its own at either end of the value.
     """
     rests: dict[str, list[str]] = {}
+    bare: list[str] = []
     for text in texts:
         inner, last = re.escape(text[1:-1]), re.escape(text[-1])
         rest = f"(?:{last}|\\Z)" if inner else last
         rests.setdefault(re.escape(text[0]), []).append(inner + rest)
         if len(text) > 3 and not text[1:-1].lstrip("/").isidentifier():  # a template may look for a word, or /think
-            rests.setdefault(rf"{re.escape(text[1])}(?<=\A.)", []).append(re.escape(text[2:-1]) + rest)
-    return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
+            bare.append(inner + rest)
+    anywhere = "|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items())
+    return _Letters(re.compile(anywhere or "(?!)"), re.compile("|".join(bare) or "(?!)"))

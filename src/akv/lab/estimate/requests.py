@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from akv.agent import CacheOperation, JsonDict, PolicyError, language
@@ -10,6 +10,7 @@ from akv.agent._policy import _wire_fields
 from akv.lab.errors import LabError
 from akv.lab.estimate.recording import Recording, Sent, Text, Written
 from akv.lab.policies import Policy, Summarising, trimmed_ids
+from akv.prompt import Vocabulary
 from akv.system.cache import Operation
 
 # Given the messages of the request that asks for a summary, and how many tokens it should have.
@@ -166,14 +167,15 @@ def _summarised(recording: Recording, settings: Summarising, write: WriteSummary
         if write:
             summary = write([recording.message(each) for each in asking], settings.summary_tokens)
         else:
-            summary = _filler(recording, summaries, settings.summary_tokens)
+            summary = _filler(recording.renderer.vocabulary, summaries, settings.summary_tokens)
         yield Stretch(recording, recording.text([*asking, Written("assistant", summary)]), cut - kept)
         head, kept, first = [*opening, Written("user", _SUMMARY_LEAD + summary)], cut, number
         head_tokens = recording.text([*head, *range(replies[kept], recording.round_stop(number))]).prompt_tokens[0]
     yield Stretch(recording, recording.text([*head, *range(replies[kept], replies[-1] + 1)]), first - kept)
 
 
-def _filler(recording: Recording, number: int, tokens: int) -> str:
+@lru_cache(maxsize=256)
+def _filler(vocabulary: Vocabulary, number: int, tokens: int) -> str:
     """It starts with its number, so that the cache cannot take one summary for another."""
     text = str(number) + " the" * tokens
-    return text[: recording.renderer.vocabulary.encode(text).offsets[tokens - 1][1]]
+    return text[: vocabulary.encode(text).offsets[tokens - 1][1]]
