@@ -127,7 +127,7 @@ def test_a_seeded_reply_is_the_same_alone_and_among_others(engine):
 def test_a_request_that_waits_for_room_is_not_planned_again_at_every_step(engine):
     cache = Mock(wraps=Cache(100))
     engine = replace(engine, scheduler=Scheduler(cache))
-    cache.capacity, cache.spill = 100, None
+    cache.most_tokens, cache.spill = 100, None
     start(engine, [5] * 40, max_tokens=50)
     assert len(finish(engine, start(engine, [6] * 40, max_tokens=2))) == 2
     assert cache.open.call_count <= 4

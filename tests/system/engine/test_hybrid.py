@@ -217,3 +217,8 @@ def test_a_model_that_mixes_tokens_outside_its_recurrent_modules_is_refused(dtyp
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
     with pytest.raises(ModelError, match="logits differ"):
         assemble(model)
+
+
+def test_a_limit_that_transformers_applies_to_chunks_alone_is_refused_even_if_no_probed_token_meets_it():
+    with pytest.raises(ModelError, match="limits its time step"):
+        assemble(tiny_model("bamba", time_step_limit=(0.0, 1e6), **OTHERS["bamba"]))

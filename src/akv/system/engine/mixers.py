@@ -1,15 +1,19 @@
 """Finds a Transformers model's recurrent modules, its *mixers*, and runs each from a state that is given as bytes."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from akv.system.request import ModelError
+
+_NO_LIMIT = (0.0, torch.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,20 @@ class _Part:
     shape: torch.Size  # for one sequence
     dtype: torch.dtype
     span: slice  # of the state's bytes
+
+
+class _WideConvolutions(TorchFunctionMode):
+    """On a CPU, torch's depthwise convolution of a few tokens can be a hundred times slower in bfloat16."""
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is not torch.conv1d:
+            return function(*arguments, **named or {})
+
+        def widen(value: Any) -> Any:
+            return value.float() if isinstance(value, torch.Tensor) else value
+
+        wide = function(*map(widen, arguments), **{name: widen(value) for name, value in (named or {}).items()})
+        return wide.to((arguments[0] if arguments else named["input"]).dtype)
 
 
 class Mixer:
@@ -42,7 +60,8 @@ class Mixer:
         try:
             for part, view in zip(self._parts, self._views(states), strict=True):
                 part.home[part.key] = view  # which Transformers updates in place
-            output: torch.Tensor = self._forward(hidden, cache=self._cache)
+            with _WideConvolutions() if hidden.is_cpu and hidden.dtype == torch.bfloat16 else nullcontext():
+                output: torch.Tensor = self._forward(hidden, cache=self._cache)
         finally:
             for part in self._parts:
                 part.home[part.key] = None
@@ -80,6 +99,9 @@ def find_mixers(model: Any) -> list[Mixer]:
         if isinstance(layer, LinearAttentionCacheLayerMixin) and any(_states(layer)):
             if len(modules := [module for module in innermost if module.layer_idx == index]) != 1:
                 raise ModelError(f"the recurrent state of layer {index} is not the work of one module")
+            # Transformers applies this limit of Mamba-2's to chunks alone, so answers would depend on the batching.
+            if tuple(getattr(modules[0], "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
+                raise ModelError(f"its recurrent layer {index} limits its time step, which AKV does not implement")
             mixers.append(Mixer(modules[0], cache))
     return mixers
 

@@ -51,7 +51,7 @@ class Worker:
         return Stats(
             waiting=waiting,
             running=len(scheduler.running),
-            capacity_tokens=cache.capacity,
+            capacity_tokens=cache.most_tokens,
             resident_tokens=cache.resident_tokens,
             active_tokens=cache.active_tokens,
             evicted_tokens=cache.evicted_tokens,
