@@ -84,6 +84,7 @@ class Stats:
     spilled_tokens: int
     spill_bytes: int  # on disk now
     reachable: bool = True  # an engine elsewhere may go away and come back
+    checkpoint_tokens: int = 0  # the room that one state of a hybrid's recurrent layers takes
 
 
 Deliver = Callable[[Update | Exception], None]

@@ -69,6 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
             number = int(self.headers.get("X-data-parallel-rank", len(server.bodies) % len(server.replicas)))
         if server.is_down or number >= len(server.replicas):
             return self._answer(503 if server.is_down else 400, {"error": {"message": "no such worker"}})
+        if server.replicas[number] == "dead":
+            return self._answer(502, {})
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self._answer(401, {"error": "Unauthorized"})
         replica, message = server.replicas[number], read_request(body["kv_transfer_params"])

@@ -249,6 +249,12 @@ def test_one_unfit_replica_stops_the_start_or_if_it_comes_later_answers_nothing(
     assert reason in caplog.text
 
 
+def test_a_dead_replica_does_not_stop_the_start_unless_all_are(start):
+    assert "2 replicas seen" in start("dead", Replica(), "dead", Replica()).description
+    with pytest.raises(ModelError, match="it answered 502"):
+        start("dead")
+
+
 def test_a_router_that_fails_over_after_the_probe_to_a_plain_vllm_costs_a_retry_and_no_wrong_token(fake, start):
     worker = start()
     wanted, good = said(ask(worker)), fake.replicas[0]

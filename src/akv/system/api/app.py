@@ -36,6 +36,7 @@ def create_app(chat: Chat, api_keys: Iterable[str] = ()) -> FastAPI:
         "root": chat.root,
         "max_model_len": chat.window,
         "kv_cache_tokens": chat.stats().capacity_tokens,
+        "checkpoint_tokens": chat.stats().checkpoint_tokens,
     }
 
     @app.post("/v1/chat/completions")

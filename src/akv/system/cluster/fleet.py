@@ -1,6 +1,7 @@
 """The replicas behind an upstream: the proof that they can be exact, and what they say of their stores."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections.abc import Sequence
@@ -35,16 +36,12 @@ class Fleet:
     async def meet(cls, upstream: Upstream, config: str) -> Self:
         """Raises `ModelError`, whose message is a clause about the upstream."""
         try:
-            first = await upstream.probe(Probe(), "greeting")
-            upstream.ranks = await _count_ranks(upstream)
-            others = [upstream.probe(Probe(), f"greeting-{number}") for number in range(_GREETINGS)]
-            reports = [first]
-            for outcome in await asyncio.gather(*others, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                reports.append(outcome)
-            fleet = cls(upstream, config, reports)
-            await fleet._try_a_plan()
+            reports = await _greet(upstream)
+            conversation = next(iter(reports))
+            ranks = await _greet_ranks(upstream, conversation)
+            upstream.ranks = max(len(ranks), 1)
+            fleet = cls(upstream, config, [*reports.values(), *ranks])
+            await fleet._try_a_plan(conversation)
         except (ProtocolError, RejectedError, UpstreamError) as error:
             needs_key = isinstance(error, RejectedError) and error.status in (401, 403)
             raise ModelError("its API key is missing or wrong: give --upstream-key" if needs_key else error) from error
@@ -89,12 +86,12 @@ class Fleet:
             return "a replica has a smaller window or cache than there was when this server started"
         return None
 
-    async def _try_a_plan(self) -> None:
+    async def _try_a_plan(self, conversation: str) -> None:
         """A router may lose fields that a probe does without."""
         history = History([0, 0])
         plan = reply_plan(history, segments_of(history, secrets.token_hex(16)), self.identity, 2)
         fields = {"temperature": 0, "ignore_eos": True, "logprobs": 20}
-        drawn = [each async for each in self.upstream.run(plan, fields, "greeting")]
+        drawn = [each async for each in self.upstream.run(plan, fields, conversation)]
         if len(drawn) != 2 or not drawn[0].top_logprobs:
             raise UpstreamError("it does not pass on token ids and log-probabilities")
 
@@ -103,14 +100,23 @@ def _capacity(handshake: Handshake) -> int:
     return min(handshake.cache_tokens, handshake.store_tokens)
 
 
-async def _count_ranks(upstream: Upstream) -> int:
-    """By asking for each in turn: the ranks of a dense model do not know of one another."""
-    seen: set[str] = set()
-    while True:
-        try:
-            replica = (await upstream.probe(Probe(), "greeting", rank=len(seen))).handshake.replica
-        except RejectedError:
-            return max(len(seen), 1)
-        if replica in seen:
-            return len(seen)
-        seen.add(replica)
+async def _greet(upstream: Upstream) -> dict[str, Report]:
+    """By conversation key. A replica that is down must not keep a server from starting."""
+    keys = [f"greeting-{number}" for number in range(_GREETINGS)]
+    outcomes = await asyncio.gather(*(upstream.probe(Probe(), key) for key in keys), return_exceptions=True)
+    reports = {key: outcome for key, outcome in zip(keys, outcomes, strict=True) if isinstance(outcome, Report)}
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException) and not (reports and isinstance(outcome, UpstreamError)):
+            raise outcome
+    return reports
+
+
+async def _greet_ranks(upstream: Upstream, conversation: str) -> list[Report]:
+    """Asks for each data-parallel rank in turn, since those of a dense model do not know of one another."""
+    reports: dict[str, Report] = {}
+    with contextlib.suppress(RejectedError):
+        while True:
+            report = await upstream.probe(Probe(), conversation, rank=len(reports))
+            if reports.setdefault(report.handshake.replica, report) is not report:
+                break
+    return list(reports.values())

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from akv.system.request import ModelError
 _SERVER = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in builds that have another name
 _HOST = "127.0.0.1"
 _POLL_S = 0.25
+_LAST_LINES_S = 5
 _COMPLAINT = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): (\S.*)|(No module named .*)")
 # What vLLM's outer processes say once an inner one has given the cause.
 _ECHO = re.compile(r"initialization failed|See root cause|See stack trace|EngineDeadError| WARNING ")
@@ -59,20 +61,21 @@ class VllmProcess:
     def wait_until_ready(self) -> None:
         """For as long as it takes, which may include a download. Raises `ModelError` if vLLM exits."""
         with httpx.Client(timeout=2, trust_env=False) as client:
-            while self._relay.is_alive():
+            while self.alive:
                 try:
                     if client.get(f"{self.url}/health").is_success:
                         return
                 except httpx.TransportError:
                     pass
-                self._relay.join(_POLL_S)
+                time.sleep(_POLL_S)
+        self._relay.join(_LAST_LINES_S)
         raise ModelError(f"vLLM did not start: {self._complaint or f'it exited with status {self._keeper.wait()}'}")
 
     def close(self) -> None:
         assert self._keeper.stdin
         self._keeper.stdin.close()
         self._keeper.wait()
-        self._relay.join(_POLL_S)
+        self._relay.join(_LAST_LINES_S)
 
     def _relay_log(self) -> None:
         assert self._keeper.stdout

@@ -112,7 +112,7 @@ class Upstream:
         try:
             yield client
         except httpx.RequestError as error:
-            raise UpstreamError(str(error) or type(error).__name__) from error
+            raise UpstreamError(f"it does not answer ({str(error) or type(error).__name__})") from error
         finally:
             self._idle.append(client)
             if len(self._idle) > _MOST_IDLE_CLIENTS:
