@@ -84,6 +84,16 @@ def test_our_server_passes_in_float32_with_the_standard_library_alone(server):
     ]
 
 
+def test_a_hybrid_is_not_faulted_for_what_its_recurrent_layers_have_seen(tmp_path, check):
+    layers = ["full_attention", "conv", "full_attention"]
+    folder = save_tiny_model(tmp_path, model_type="lfm2", num_hidden_layers=3, layer_types=layers)
+    with serving(folder, "float32") as server:
+        outcomes = check(server.url)
+    assert outcomes["fail"] == set()
+    assert "a drop that nothing saw is a trim" in outcomes["not shown"]
+    assert {"warm equals cold", "the answer survives eviction"} <= outcomes["pass"]
+
+
 def ignores_the_fields(request):
     return replace(request, operations=())
 

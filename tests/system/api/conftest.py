@@ -33,7 +33,7 @@ class ScriptedWorker:
         self.alive, self.script, self.jobs, self.waiting = True, "ok", queue.Queue(), 0
 
     def stats(self):
-        return SimpleNamespace(waiting=self.waiting, capacity_tokens=4096, reachable=True)
+        return SimpleNamespace(waiting=self.waiting, capacity_tokens=4096, checkpoint_tokens=0, reachable=True)
 
     def submit(self, request, deliver):
         def say(text, finish_reason=None):

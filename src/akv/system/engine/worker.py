@@ -59,6 +59,7 @@ class Worker:
             pauses=scheduler.pauses,
             spilled_tokens=spill.spilled_tokens if spill else 0,
             spill_bytes=spill.folder.size_bytes if spill else 0,
+            checkpoint_tokens=cache.state_slots,
         )
 
     def close(self) -> None:

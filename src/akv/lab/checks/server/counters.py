@@ -14,11 +14,13 @@ def check_counters(endpoint: Endpoint) -> Iterator[Finding]:
     """Call it last: it goes over every answer so far."""
     nonce, moving = new_nonce(), History(TEXTS, {4: [0]}, [4])
     cold, warm, moved, again = (endpoint.ask(history, nonce) for history in (WHOLE, WHOLE, moving, moving))
+    # A hybrid's first checkpoint after the drop is the one that `moved` leaves, so that request still reads the record.
+    skipping = again if endpoint.is_hybrid else moved
     expectations = {
         "a new conversation was not computed": cold.computed_tokens >= 2 * RECORD_WORDS,
         "a repeated request was not cached": warm.resident_tokens - warm.moved_tokens >= 2 * RECORD_WORDS,
         "a drop changed prompt_tokens, which counts the whole history": moved.prompt_tokens == warm.prompt_tokens,
-        "a dropped record was not skipped": moved.skipped_tokens >= warm.skipped_tokens + RECORD_WORDS,
+        "a dropped record was not skipped": skipping.skipped_tokens >= warm.skipped_tokens + RECORD_WORDS,
         "a new reposition moved no resident record": moved.moved_tokens >= RECORD_WORDS,
         "a drop and a reposition made the server compute again": moved.computed_tokens <= LOOSE_END_TOKENS,
         "a reposition that the server had seen moved tokens again": again.moved_tokens == 0,

@@ -22,6 +22,7 @@ class Endpoint:
     window_tokens: int | None
     cache_tokens: int | None
     headers: dict[str, str] = field(repr=False)
+    is_hybrid: bool = False  # its recurrent layers see every token, dropped or not
     has_logprobs: bool = True
     answers: list[Answer] = field(default_factory=list, repr=False)  # all so far
 
@@ -38,6 +39,7 @@ class Endpoint:
         try:
             card = _model_card(url, headers)
             endpoint = cls(url, card["id"], _size(card, "max_model_len"), _size(card, "kv_cache_tokens"), headers)
+            endpoint.is_hybrid = bool(_size(card, "checkpoint_tokens"))
             endpoint._greet()
         except BackendError as error:
             if error.http_status in (401, 403):
@@ -48,7 +50,11 @@ class Endpoint:
 
     def ask(self, history: History, nonce: str | None = None) -> Answer:
         """Requests with one nonce share a conversation. Without one, the history is computed from nothing."""
-        return self.send(history.fields(nonce or new_nonce()))
+        return self.send(self.fields(history, nonce or new_nonce()))
+
+    def fields(self, history: History, nonce: str) -> JsonDict:
+        """A nonce in the text would change a hybrid's answer, so there it goes in the salt."""
+        return history.fields("Hello.") | {"cache_salt": nonce} if self.is_hybrid else history.fields(nonce)
 
     def send(self, fields: JsonDict) -> Answer:
         """Raises `BackendError`."""

@@ -11,6 +11,7 @@ from akv.lab.checks.server.finding import MOST_ROUNDING, Finding, Judge, Outcome
 from akv.lab.checks.server.histories import VARIANTS, History, new_nonce, record
 
 ROUNDING = "rounding is small"
+_TRIM = "a drop that nothing saw is a trim"
 
 
 def measure_rounding(endpoint: Endpoint) -> tuple[Judge, Finding]:
@@ -52,9 +53,10 @@ def check_operations(endpoint: Endpoint, judge: Judge) -> Iterator[Finding]:
         "a reposition's timing matters",
         pairs((h.GAP_CLOSED, h.GAP_CLOSED_LATE), (h.CLOSED_EARLY, h.DROPPED_EARLY_CLOSED_LATE)),
     )
-    yield judge.same(
-        "a drop that nothing saw is a trim", [(cold[VARIANTS.index(h.CLOSED_EARLY)], endpoint.ask(h.TRIMMED))]
-    )
+    if endpoint.is_hybrid:
+        yield Finding(_TRIM, "not shown", "the model is a hybrid, whose recurrent layers see every token")
+    else:
+        yield judge.same(_TRIM, [(cold[VARIANTS.index(h.CLOSED_EARLY)], endpoint.ask(h.TRIMMED))])
 
     yield _given_reuse(judge.same("warm equals cold", zip(warm, cold, strict=True)), warm, cold)
     yield from _check_neighbour(endpoint, judge, cold)

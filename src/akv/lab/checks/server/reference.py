@@ -43,7 +43,7 @@ class Reference:
         nonce = new_nonce()
 
         def apart(history: History) -> float:
-            return distance(endpoint.ask(history, nonce).logprobs, self._logprobs(history.fields(nonce)))
+            return distance(endpoint.ask(history, nonce).logprobs, self._logprobs(endpoint.fields(history, nonce)))
 
         # What the server's number format costs shows on histories from which nothing is dropped.
         rounding = max(map(apart, (WHOLE, TRIMMED, History(TEXTS[:1]), History(TEXTS[:3]), History(TEXTS[2:]))))
