@@ -130,7 +130,7 @@ def _shared_stops(parts: Sequence[Stretch], replies_cached: bool) -> Iterator[in
 
 
 def _turns(stretch: Stretch, resident_stop: int, replies_cached: bool) -> Iterator[Turn]:
-    books = _Books(History(stretch.text.tokens(), stretch.operations)) if stretch.operations else None
+    books = _Books(History(stretch.text.tokens().astype(np.int64), stretch.operations)) if stretch.operations else None
     for request in stretch.requests:
         length, output = request.prompt_tokens, request.output_tokens
         start = min(resident_stop, length - 1)  # logits are not cached

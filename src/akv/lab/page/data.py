@@ -52,7 +52,8 @@ def _run(comparison: Comparison, place: int, recording: Recording) -> JsonDict:
 
 def _by_turn(comparison: Comparison, run: RunEstimate) -> JsonDict:
     """A summary is paid for in the turn that it comes before."""
-    active, computed, micro_usd, summaries = [], [], [], []
+    active: list[int] = []
+    computed, micro_usd, summaries = [], [], []
     spent_usd = 0.0
     for turn in run.turns:
         spent_usd += Counts.of([turn]).cost_usd(comparison.terms.prices)
