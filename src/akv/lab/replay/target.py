@@ -41,7 +41,7 @@ class Target:
         if not cards and not model:
             raise LabError(f"{url}/models lists no model. If it is the right server, name the model with --model")
         # A server may answer to names that it does not list.
-        card = next((card for card in cards if model in (None, card["id"])), {"id": model})
+        card: JsonDict = next((card for card in cards if model in (None, card["id"])), {"id": model})
         match card:
             case {"max_model_len": int(window_tokens)} | {"meta": {"n_ctx": int(window_tokens)}}:
                 return cls(url, card["id"], card.get("root") or card["id"], window_tokens, headers)
