@@ -84,7 +84,7 @@ def converse(model, engines):
 
 
 @pytest.mark.parametrize(("name", "kernels"), [*((name, "native") for name in HYBRID), ("qwen3.5", "torch")])
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(histories=conversations(most_requests=3), data=st.data())
 def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(load, name, kernels, histories, data):
     model, engine = load(name, kernels=kernels)

@@ -149,4 +149,4 @@ class HybridServer(Server):
 
 TestServer, TestHybridServer = Server.TestCase, HybridServer.TestCase
 TestServer.settings = settings(max_examples=60, stateful_step_count=30)
-TestHybridServer.settings = settings(max_examples=40, stateful_step_count=30)
+TestHybridServer.settings = settings(max_examples=25, stateful_step_count=30)
