@@ -222,3 +222,11 @@ def test_a_model_that_mixes_tokens_outside_its_recurrent_modules_is_refused(dtyp
 def test_a_limit_that_transformers_applies_to_chunks_alone_is_refused_even_if_no_probed_token_meets_it():
     with pytest.raises(ModelError, match="limits its time step"):
         assemble(tiny_model("bamba", time_step_limit=(0.0, 1e6), **OTHERS["bamba"]))
+
+
+def test_a_hybrid_is_exact_on_the_gpu_path(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("akv.system.engine.gpu.check_kernel", lambda *_: None)  # slow in the interpreter
+    small = HYBRID["qwen3.5"] | LAYERS | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    engine = load_engine(str(save_tiny_model(tmp_path, **small)), dtype="float32", cache_tokens=200)
+    assert "Triton" in engine.description
+    assert [usage.computed_tokens for usage in converse(tiny_model(**small), [engine] * 2)] == [30, 21]
