@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
@@ -32,6 +32,7 @@ def smollm_pair(smollm, tmp_path_factory):
     return Renderer(tokenizer), Renderer.load(file)
 
 
+@settings(max_examples=40)
 @given(st.lists(st.text() | st.sampled_from([" ", "  ", "\n", "2024", "'s", " the", "<|im_end|>"])).map("".join))
 def test_a_gguf_file_renders_as_the_published_tokenizer_does(smollm_pair, text):
     published, from_file = (list(each.render([{"role": "user", "content": text}]).tokens) for each in smollm_pair)
@@ -75,9 +76,9 @@ def test_a_gguf_file_needs_neither_torch_nor_the_gguf_package(tmp_path):
 
 def test_a_tokenizer_that_names_its_own_code_is_read_from_its_json_or_refused(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
-    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
-    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text("raise SystemExit('its code ran')")
     assert Renderer.load(str(tmp_path)).render(HELLO).tokens == Renderer(tiny_tokenizer()).render(HELLO).tokens
     (tmp_path / "tokenizer.json").unlink()

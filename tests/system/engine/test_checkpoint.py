@@ -161,6 +161,7 @@ def test_a_checkpoint_that_names_its_own_code_runs_on_transformers_definition(tm
         ({"quantization_config": {"bits": 4, "group_size": 64}}, "stored as an unnamed quantized format"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "'novel' models, .* no checkpoint's code"),
         ({"model_type": "t5"}, "no decoder-only language model for 't5'"),
+        ({"hidden_size": "wide"}, "'hidden_size' expected int"),
         ({"model_type": None}, "no config.json with a model_type"),
     ],
 )

@@ -10,4 +10,6 @@ def explained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ModelError(f"{what}: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
+        first, *rest = (str(error).strip() or repr(error)).splitlines()
+        cause = f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first  # that was only a heading
+        raise ModelError(f"{what}: {cause}") from error
