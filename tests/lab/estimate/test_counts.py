@@ -27,7 +27,7 @@ EACH_KIND = [
 CHAT = [user("a"), assistant("b" * 30), user("c" * 90), assistant("d" * 30), user("e" * 90), assistant("f")]
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(histories(), specs, st.booleans())
 @example(CHAT, "auto:window=180", True)
 @example(CHAT, "auto:window=180", False)

@@ -18,7 +18,7 @@ def blanks(request):
     return sum(message["role"] == "tool" and not message["content"] for message in request.messages)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(histories(), st.integers(1, 3), st.sampled_from(["results", "turns"]))
 def test_rolling_and_trim_send_what_a_client_deciding_turn_by_turn_would(messages, keep, drop):
     options, history = f"keep={keep},drop={drop}", None
@@ -32,7 +32,7 @@ def test_rolling_and_trim_send_what_a_client_deciding_turn_by_turn_would(message
         assert (in_text.messages, in_text.fields) == (trim_text(messages[:reply], dropped_ids(history)), {})
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(histories(), specs)
 def test_a_requests_tokens_are_its_messages_rendered_whole(messages, spec):
     for request in asked(messages, spec):

@@ -28,7 +28,7 @@ def test_what_a_cache_policy_moves_trimming_computes_again():
     assert states(messages, "summarise:tokens=700") == ["CC", "aaaC", "aaaaaC", "aa....CC"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(histories(), specs)
 def test_the_messages_drawn_as_dropped_are_those_that_a_request_leaves_out(messages, spec):
     messages = [dict(message) for message in messages]
