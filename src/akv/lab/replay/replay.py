@@ -135,5 +135,14 @@ def _turn(request: Request, result: GenerationResult) -> Turn:
             *(call.name + call.arguments for call in message.tool_calls),
         ]
         output_tokens, counted_by = len(vocabulary.encode("".join(filter(None, texts)))), "client"
-    times = result.metadata["first_token_seconds"], result.latency_seconds
-    return Turn(request.message_id, *counts, output_tokens, *times, request.output_tokens, counted_by)
+    return Turn(
+        request.message_id,
+        history_tokens=counts[0],
+        active_tokens=counts[1],
+        computed_tokens=counts[2],
+        output_tokens=output_tokens,
+        first_token_s=result.metadata["first_token_seconds"],
+        whole_s=result.latency_seconds,
+        asked_tokens=request.output_tokens,
+        counted_by=counted_by,
+    )

@@ -30,7 +30,8 @@ def run_replays(replays: Sequence[Replay], concurrency: int) -> Generator[Replay
                 waiting[-1].started_at = time.time()
                 # As a daemon, since a request cannot be called back and Ctrl-C should not wait for it.
                 threading.Thread(target=_send, args=(waiting.pop(), outcomes, stopped), daemon=True).start()
-            replay, result, replay.wall_s = outcomes.get()
+            replay, result, wall_s = outcomes.get()
+            replay.wall_s = wall_s
             if isinstance(result, Turn):
                 replay.turns.append(result)
             elif isinstance(result, BackendError | LabError):
