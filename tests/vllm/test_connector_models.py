@@ -4,8 +4,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from akv.system.cache import Operation
+from akv.system.cluster.connector.settings import vllm_flags
 from akv.system.cluster.protocol import served
-from tests.families import FAMILIES
+from tests.families import FAMILIES, MIXED
 from tests.tiny import save_tiny_model, tiny_model
 from tests.vllm.driver import SAMPLING, Driver, agent, text
 
@@ -16,7 +17,7 @@ LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
 }
 YARN = FAMILIES["gpt-oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
 MODELS = {
-    "smollm3": {},  # a layer without positions
+    "cohere 2": {"model_type": "cohere2", "logit_scale": 1.0, **MIXED},  # no positions on the layer without a window
     "glm-4": {},  # half of each head, in interleaved pairs
     "gemma 3": {},  # windows, and other frequencies on their layers
     "phi-3": {"rope_parameters": LONGROPE},  # three quarters of each head, and a window on every layer
@@ -27,7 +28,7 @@ MODELS = {
 @pytest.fixture
 def serve_family(start_vllm, tmp_path):
     def start(name, *flags, **options):
-        settings = FAMILIES[name] | SHAPE | MODELS.get(name, {})
+        settings = FAMILIES.get(name, {}) | SHAPE | MODELS.get(name, {})
         server = start_vllm(save_tiny_model(tmp_path, **settings), "--max-model-len=1024", *flags, **options)
         return server, tiny_model(**settings)
 
@@ -62,7 +63,7 @@ def test_each_rotary_scheme_agrees_with_the_reference(serve_family, name):
     with server as vllm:
         driver = Driver(vllm.url, model)
         exercise(driver)
-        if "sliding_window" in FAMILIES[name]:
+        if getattr(model.config, "sliding_window", None):
             exercise_windows(driver)
 
 
@@ -79,7 +80,7 @@ def test_a_compiled_model_with_llama_3s_scaling_agrees_with_the_reference(serve_
     server, model = serve_family("llama 3", "--no-enforce-eager", env={"TORCHDYNAMO_DISABLE": "0"})
     with server as vllm:
         exercise(Driver(vllm.url, model))
-        assert "torch.compile took" in vllm.log.read_text()
+        assert "AOT compil" in vllm.log.read_text()  # whether saved now or loaded from an earlier run
 
 
 def test_a_real_model_in_bfloat16_stays_within_its_rounding(start_vllm, smollm):
@@ -98,8 +99,10 @@ def test_a_real_model_in_bfloat16_stays_within_its_rounding(start_vllm, smollm):
     ("name", "flag", "reason"),
     [
         ("phi-3", "--max-model-len=2048", "set --max-model-len 1024"),
-        ("llama", "--kv-transfer-config.kv_load_failure_policy=recompute", "kv_load_failure_policy"),
+        ("llama", "--kv-transfer-config=" + vllm_flags()[1].replace('"fail"', '"recompute"'), "kv_load_failure_policy"),
+        ("smollm3", "--model-impl=transformers", "Transformers' modules"),
     ],
+    ids=["longrope", "recompute", "transformers"],
 )
 def test_what_cannot_be_exact_is_refused_and_serves_no_plan(serve_family, name, flag, reason):
     server, _ = serve_family(name, flag)

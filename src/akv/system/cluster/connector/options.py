@@ -22,6 +22,8 @@ def option_refusal(config: Any) -> str | None:
         return "context parallelism is not supported: use tensor parallelism"
     if model.runner_type != "generate" or model.is_diffusion:
         return "the model does not generate one token after another"
+    if model.using_transformers_backend():
+        return "vLLM runs it on Transformers' modules, in which the connector cannot prove what positions do"
     if model.logprobs_mode != "raw_logprobs":
         return "log-probabilities must be the model's own: remove --logprobs-mode"
     return None
