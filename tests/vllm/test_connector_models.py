@@ -17,7 +17,7 @@ LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
 }
 YARN = FAMILIES["gpt-oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
 MODELS = {
-    "cohere 2": {"model_type": "cohere2", "logit_scale": 1.0, **MIXED},  # no positions on the layer without a window
+    "exaone 4": {"model_type": "exaone4", **MIXED},  # no positions on the layer without a window
     "glm-4": {},  # half of each head, in interleaved pairs
     "gemma 3": {},  # windows, and other frequencies on their layers
     "phi-3": {"rope_parameters": LONGROPE},  # three quarters of each head, and a window on every layer
