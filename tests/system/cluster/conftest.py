@@ -1,6 +1,6 @@
 import pytest
 
-from akv.system.cluster import job
+from akv.system.cluster import fleet, job
 from tests.system.cluster.fake_vllm import serving
 
 
@@ -13,5 +13,6 @@ def fake_server():
 @pytest.fixture
 def fake(fake_server, monkeypatch):
     monkeypatch.setattr(job, "PAUSES_S", [0] * len(job.PAUSES_S))
+    monkeypatch.setattr(fleet, "_GREETINGS", 8)
     fake_server.reset()
     return fake_server
