@@ -27,7 +27,7 @@ def attention_layers(cache: Any) -> list[Any]:
 
 def masks(model: Any, queries: Sequence[int], keys: Sequence[int]) -> torch.Tensor | dict[str, torch.Tensor | None]:
     """What is added to the scores, from the positions of queries and keys: one mask, or one for each type of layer."""
-    window = getattr(model.config, "sliding_window", None)
+    window = getattr(model.config, "sliding_window", None) or 0
     types = getattr(model.config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
     distances = torch.tensor(queries, device=model.device)[:, None] - torch.tensor(keys, device=model.device)
 

@@ -223,7 +223,9 @@ def test_the_originals_launcher_takes_every_flag_and_sigterm_lets_a_reply_finish
                 assert b'"finish_reason":"length"' in reply.read()
         _, log = process.communicate(timeout=30)
     assert process.returncode == 0
-    assert len(log.splitlines()) == log.count("INFO akv.requests") == 5
+    loading, *requests = log.splitlines()
+    assert "Loading" in loading
+    assert len(requests) == log.count("INFO akv.requests") == 5
     assert list((tmp_path / "spill").rglob("*.safetensors"))
 
 

@@ -38,7 +38,7 @@ def test_a_rotation_that_changes_only_far_out_is_refused():
 def test_a_kernel_that_leaves_something_out_is_caught(monkeypatch, name, field):
     own = architecture._holding
     monkeypatch.setattr(architecture, "_holding", lambda *given: replace(own(*given), **{field: None}))
-    with pytest.raises(ModelError, match="logits differ"):
+    with pytest.raises(ModelError, match="differs from Transformers"):
         assemble(family_model(name))
 
 

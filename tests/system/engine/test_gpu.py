@@ -186,7 +186,7 @@ def with_graphs_that_replay_nothing(monkeypatch):
         (with_little_memory, "0.5 GiB are free"),
         (with_room_for_a_tiny_cache, "a cache of 2,048 tokens does not fit"),
         (with_a_kernel_that_ignores_shifts, "Triton kernel's attention differs"),
-        (with_graphs_that_replay_nothing, "logits differ"),
+        (with_graphs_that_replay_nothing, "differs from Transformers"),
     ],
 )
 def test_a_gpu_that_cannot_work_is_refused_if_it_was_asked_for(interpreter, folder, monkeypatch, spoil, reason):

@@ -215,7 +215,7 @@ def test_a_layer_whose_chunks_ignore_their_state_is_refused(monkeypatch, dtype):
 def test_a_model_that_mixes_tokens_outside_its_recurrent_modules_is_refused(dtype):
     model = tiny_model(**HYBRID["qwen3.5"]).to(dtype)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
-    with pytest.raises(ModelError, match="logits differ"):
+    with pytest.raises(ModelError, match="differs from Transformers"):
         assemble(model)
 
 

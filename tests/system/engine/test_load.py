@@ -66,7 +66,7 @@ def test_rotation_that_changes_with_length_is_capped_at_its_original_window(tmp_
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_step_that_computes_something_else_is_caught(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(NativeDecoder, "supports", lambda _: True)
-    with pytest.raises(ModelError, match="logits differ"):
+    with pytest.raises(ModelError, match="differs from Transformers"):
         load_engine(str(save_tiny_model(tmp_path, hidden_act="tanh")), dtype=dtype)
 
 
@@ -101,5 +101,5 @@ def test_a_mistake_that_bfloat16_would_hide_is_caught_before_any_weights_are_rea
     own = TorchAttention._attend
     monkeypatch.setattr(TorchAttention, "_attend", lambda *given: 1.02 * own(*given))
     family_model("minimax-m2").config.save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="logits differ"):
+    with pytest.raises(ModelError, match="differs from Transformers"):
         load_engine(str(tmp_path))

@@ -25,6 +25,9 @@ def window_of(config: Any) -> int:
         raise ModelError(f"it has {min(unknown)} layers, which AKV does not implement")
     if not types & _ATTENTION_LAYERS:
         raise ModelError("it has no attention layers, so there is nothing to drop from")
+    # Llama 4 counts the keys in Transformers' cache for this, and it sets in too late for the probe to see.
+    if getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers):
+        raise ModelError("it scales queries by the number of keys, which AKV does not implement")
     given = getattr(config, "rope_parameters", None) or {}
     ropes = [rope for rope in [given, *given.values()] if isinstance(rope, dict) and "rope_theta" in rope]
     # Some hybrids leave positions to their recurrent layers.

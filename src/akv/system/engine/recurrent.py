@@ -45,6 +45,7 @@ class Recurrent:
         """Raises `ModelError` unless the wrapped `forward` carries and resumes states as Transformers would."""
         assert self._probe
         self._probe.check(forward, self._mix, self.state_slots)
+        self._probe = None  # or its tensors would live as long as the engine
 
     def _forward(self, forward: Forward, tokens: Ints, positions: Ints, layout: Layout, wanted_rows: Ints) -> Logits:
         with self._carrying(layout.carries):

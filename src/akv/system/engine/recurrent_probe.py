@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from akv.system.engine.mixers import Mixer
-from akv.system.engine.probe import PROBE_TOKENS
+from akv.system.engine.probe import PROBE_TOKENS, Probe
 from akv.system.engine.runner import Forward
 from akv.system.kernels.layout import Carry, Ints, Layout
 from akv.system.request import ModelError
@@ -29,18 +29,14 @@ _STEPS = (
 
 
 class RecurrentProbe:
-    """Holds the logits of a few tokens, and what went into each mixer and came out."""
+    """A `Probe`, and what went into each mixer during it and came out."""
 
-    @torch.inference_mode()
     def __init__(self, model: Any, mixers: list[Mixer], quantized: bool) -> None:
-        self._tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=PROBE_TOKENS)
         self._seen: dict[Mixer, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._is_precise = model.dtype == torch.float32 and not quantized
         with ExitStack() as hooks:
             for mixer in mixers:
                 hooks.enter_context(mixer.module.register_forward_hook(partial(self._see, mixer), with_kwargs=True))
-            ids = torch.as_tensor(self._tokens, device=model.device)
-            self._logits = model(ids[None], use_cache=False).logits[0].float().cpu().numpy()
+            self._probe = Probe(model, quantized=quantized)
 
     def _see(self, mixer: Mixer, _: object, arguments: tuple[Any, ...], named: dict[str, Any], output: Any) -> None:
         if mixer in self._seen or not isinstance(output, torch.Tensor):
@@ -52,9 +48,6 @@ class RecurrentProbe:
         """Uses the first `PROBE_TOKENS` slots, and four states after them."""
         steps = list(_layouts(state_slots))
         rows = np.concatenate([layout.slots for layout in steps])
-        is_single = np.concatenate([np.repeat(each.segments[:, 0] == 1, each.segments[:, 0]) for each in steps])
-
-        # Each mixer alone first: rounding in 16 bits adds up over the layers to more than a lost state may show.
         for mixer, (given, expected) in self._seen.items():
             outputs = torch.cat([mix(mixer, given[layout.slots], layout.carries) for layout in steps])
             self._compare(mixer, outputs, expected[rows])
@@ -62,19 +55,11 @@ class RecurrentProbe:
             state, tokens = mixer.loud_state(given.device), given[None, :3]
             together = mixer(tokens, state.clone())
             self._compare(mixer, together, torch.cat([mixer(token, state) for token in tokens.split(1, dim=1)], dim=1))
-
-        logits = [forward(self._tokens[each.slots], each.slots, each, np.arange(len(each.slots))) for each in steps]
-        errors = (np.concatenate(logits) - self._logits[rows]).std(axis=1) / self._logits[rows].std(axis=1)
-        if self._is_precise:
-            agrees = errors.max() <= 1e-2 and np.median(errors) <= 1e-3
-        else:  # Transformers' own logits can then be far off at a position or two
-            agrees = np.median(errors[is_single]) <= 0.2 and np.median(errors[~is_single]) <= 0.2
-        if not agrees:
-            raise ModelError(f"AKV's logits differ from Transformers' own by up to {errors.max():.1%} of their spread")
+        self._probe.check(forward, steps)
 
     def _compare(self, mixer: Mixer, ours: torch.Tensor, expected: torch.Tensor) -> None:
         difference, size = float((ours.float() - expected).norm()), float(expected.float().norm())
-        if not difference <= size * (1e-3 if self._is_precise else 0.1):
+        if not difference <= size * (1e-3 if self._probe.is_precise else 0.1):
             raise ModelError(
                 f"its recurrent layer {mixer.module.layer_idx} does not resume exactly from a stored state"
             )

@@ -1,11 +1,13 @@
 """Small random models that attend as a large one does: the same layers, heads, windows and positions."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import torch
+from transformers.utils.logging import set_tqdm_hook
 
 from akv.system.engine.checkpoint import skeleton, unquantized
 
@@ -14,6 +16,7 @@ _LIMITS = {
     "vocab_size": 256,
     "intermediate|ffn_dim|ffn_hidden|dense_dim|^d_ff$|^n_inner$": 32,
     "lora_rank$|^hidden_size_per_layer": 16,
+    "^(mamba_)?chunk_size$": 16,  # Mamba-2 pads every call to a chunk, at a cost that grows with its square
     "experts_per_tok|^top_k_experts$|^moe_top_?k$": 2,
 }
 # What modules call the numbers that narrowing a model must leave alone.
@@ -106,9 +109,19 @@ def _random_model(config: Any, dtype: torch.dtype) -> Any:
         name: numbers(shape).narrow(0, 16 * number % _PLACES, shape.numel()).view(shape)
         for number, (name, shape) in enumerate(shapes.items())
     }
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _no_progress_bar():
         torch.manual_seed(0)
         model = type(empty).from_pretrained(None, config=config, state_dict=matrices, dtype=dtype, use_kernels=False)
     with torch.inference_mode():
         model(torch.tensor([[1]]), use_cache=False)  # so that a failure of the shrinking is not taken for the engine's
     return model
+
+
+@contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    """It would say "Loading weights" before any are."""
+    earlier = set_tqdm_hook(lambda make, arguments, named: make(*arguments, **named | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
