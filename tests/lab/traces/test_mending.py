@@ -82,8 +82,21 @@ def test_runs_of_one_task_share_it_across_formats(read):
         ],
         [episode("ann", "Hello."), episode("ann", "Hi.")],
         [episode("bob", "Hello."), episode("bob", "Hello.") | {"task_id": 0.0}],
-        [{"messages": [said("system", "Monday."), ASK, DONE]}, {"messages": [ASK, said("assistant", "Here.")]}],
+        [{"messages": [said("system", day), said("user", "The date?"), DONE]} for day in ("Monday.", "Tuesday.")],
         [{"messages": [said("user", text), DONE]} for text in ("Zürich\nor?", "Zu\u0308rich\r\nor?\r\n")],
     ]
     tasks = [run.task for run in read(*(record for group in groups for record in group))]
     assert [tasks.index(task) for task in tasks] == [0, 0, 2, 2, 4, 4, 6, 6, 8, 8]
+
+
+def test_a_run_that_names_no_task_has_that_of_a_run_whose_opening_it_starts_with(read):
+    demonstration, request, summary = (said("user", text) for text in ("Like so.", "Fix it.", "So far: nothing."))
+    runs = read(
+        {"messages": [request, summary, DONE]},
+        {"messages": [request, DONE]},
+        {"messages": [request, DONE], "instance_id": "bug-1"},
+        {"messages": [demonstration, request, DONE]},
+        {"messages": [demonstration, said("user", "Fix another."), DONE]},
+    )
+    assert [run.task for run in runs[:3]] == ["bug-1"] * 3
+    assert len({run.task for run in runs}) == 3

@@ -1,47 +1,62 @@
-"""Makes a recording one that a server accepts, and works out what its log does not say."""
+"""Makes a transcript one that a server accepts, and works out what its log does not say."""
 
 import hashlib
 import re
 import unicodedata
-from itertools import pairwise, takewhile
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, takewhile
 
 from akv.agent import JsonDict
 from akv.agent._json import canonical_json
-from akv.lab.traces.recording import NothingToReplayError, Recording
+from akv.lab.traces.transcript import NothingToReplayError, Transcript
 
 _CALL_IN_TEXT = re.compile(r"<function=|<tool_call>|```mswea_bash_command|^Calling tools:$", re.MULTILINE)
 _RESULT_IN_TEXT = re.compile(r"\s*(observation:|<returncode>|<tool_response>|execution result of)", re.IGNORECASE)
 _SMOLAGENTS_REQUEST = "New task:"
 
 
-def mend(recording: Recording) -> None:
+def mend(transcript: Transcript) -> None:
     """Ends the messages at the last reply, and gives every earlier call exactly one result, right after it."""
-    messages = recording.messages
+    messages = transcript.messages
     last_reply = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=0)
     if not last_reply:
         raise NothingToReplayError("it has no assistant reply to replay")
-    turns = _turns(recording, messages[: last_reply + 1])
+    turns = _turns(transcript, messages[: last_reply + 1])
     for turn in turns[:-1]:
         for _, call_id in turn.waiting:
-            recording.changes.add("a call with no result is given an empty one")
+            transcript.changes.add("a call with no result is given an empty one")
             turn.messages.append({"role": "tool", "content": "", "tool_call_id": call_id})
-    recording.messages = [message for turn in turns for message in turn.messages]
+    transcript.messages = [message for turn in turns for message in turn.messages]
     has_calls = any(len(turn.messages) > 1 for turn in turns)
-    recording.results_are_user_messages = not has_calls and (
-        recording.results_are_user_messages or _reads_as_calls_in_text(recording.messages)
+    transcript.results_are_user_messages = not has_calls and (
+        transcript.results_are_user_messages or _reads_as_calls_in_text(transcript.messages)
     )
 
 
-def task_of(recording: Recording) -> str:
-    """Failing an id in the log, runs that open with the same request are of the same task."""
-    opening = takewhile(lambda message: message["role"] != "assistant", recording.messages)
-    request = " ".join(each["content"] for each in opening if each["role"] == "user") or _first_request(recording)
-    words = unicodedata.normalize("NFC", request).split()
-    return recording.task or hashlib.sha256(canonical_json(words)).hexdigest()[:16]
+def tasks_of(transcripts: Sequence[Transcript]) -> list[str]:
+    """Failing an id in its log, a run has the task of one whose opening requests it starts with.
+
+    So a run joins its task's runs in another format, and a run that goes on from a summary joins its first part.
+    """
+    openings = [_opening_digests(each) for each in transcripts]
+    tasks = {digests[-1]: digests[-1] for digests in openings}
+    tasks |= {digests[-1]: each.task for each, digests in zip(transcripts, openings, strict=True) if each.task}
+    return [
+        each.task or next(tasks[digest] for digest in digests if digest in tasks)
+        for each, digests in zip(transcripts, openings, strict=True)
+    ]
 
 
-def request_marker_of(recording: Recording) -> str | None:
-    marked = recording.results_are_user_messages and _first_request(recording).startswith(_SMOLAGENTS_REQUEST)
+def _opening_digests(transcript: Transcript) -> list[str]:
+    """Of the first user message before any reply, of the first two, and so on."""
+    opening = takewhile(lambda message: message["role"] != "assistant", transcript.messages)
+    requests = [each["content"] for each in opening if each["role"] == "user" and each["content"].strip()]
+    words = (unicodedata.normalize("NFC", each).split() for each in requests or [_first_request(transcript)])
+    return [hashlib.sha256(canonical_json(each)).hexdigest()[:16] for each in accumulate(words)]
+
+
+def request_marker_of(transcript: Transcript) -> str | None:
+    marked = transcript.results_are_user_messages and _first_request(transcript).startswith(_SMOLAGENTS_REQUEST)
     return _SMOLAGENTS_REQUEST if marked else None
 
 
@@ -72,7 +87,7 @@ class _Turn:
         return False
 
 
-def _turns(recording: Recording, messages: list[JsonDict]) -> list[_Turn]:
+def _turns(transcript: Transcript, messages: list[JsonDict]) -> list[_Turn]:
     turns: list[_Turn] = []
     replies: list[_Turn] = []
     for message in messages:
@@ -80,8 +95,8 @@ def _turns(recording: Recording, messages: list[JsonDict]) -> list[_Turn]:
             # Agents use an id again, so the latest call comes first.
             if any(turn.takes(message) for turn in reversed(replies if message["tool_call_id"] else replies[-1:])):
                 continue
-            recording.changes.add("a result that answers no recorded call is read as a user message")
-            recording.results_are_user_messages = True
+            transcript.changes.add("a result that answers no recorded call is read as a user message")
+            transcript.results_are_user_messages = True
             message = {"role": "user", "content": message["content"]}
         turns.append(_Turn(message))
         if message["role"] == "assistant":
@@ -99,5 +114,5 @@ def _reads_as_calls_in_text(messages: list[JsonDict]) -> bool:
     return 2 * sum(answers) > len(answers)
 
 
-def _first_request(recording: Recording) -> str:
-    return next((message["content"] for message in recording.messages if message["role"] == "user"), "")
+def _first_request(transcript: Transcript) -> str:
+    return next((message["content"] for message in transcript.messages if message["role"] == "user"), "")

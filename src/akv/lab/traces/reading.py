@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from akv.lab.errors import LabError
+from akv.lab.terminal import one_line
 from akv.lab.traces import formats
 from akv.lab.traces.files import files_in, json_values
-from akv.lab.traces.mending import mend, request_marker_of, task_of
-from akv.lab.traces.recording import NothingToReplayError, Recording
+from akv.lab.traces.mending import mend, request_marker_of, tasks_of
 from akv.lab.traces.request_log import RequestLog
 from akv.lab.traces.run import Run
+from akv.lab.traces.transcript import NothingToReplayError, Transcript
 
 Note = Callable[[str], None]
 
@@ -27,7 +28,7 @@ class _UnknownFormatError(NothingToReplayError):
 @dataclass(frozen=True, slots=True)
 class Record:
     line: int
-    content: Recording | ValueError
+    content: Transcript | ValueError
 
 
 def read_runs(paths: Sequence[Path], note: Note | None = None) -> list[Run]:
@@ -68,8 +69,8 @@ def read_records(path: Path) -> list[Record]:
             try:
                 if not (read := formats.reader_of(record)):
                     raise _UnknownFormatError("it is in no known format")
-                if not log.absorbs(recording := read(record)):
-                    records.append(Record(line, recording))
+                if not log.absorbs(transcript := read(record)):
+                    records.append(Record(line, transcript))
             except ValueError as error:
                 records.append(Record(line, error))
     except RecursionError as error:
@@ -82,6 +83,7 @@ class _Reader:
         self.runs: list[Run] = []
         self._note = note or (lambda line: print(line, file=sys.stderr))
         self._paths: list[Path] = []  # of each run
+        self._transcripts: list[Transcript] = []
         self._changes: defaultdict[str, list[int]] = defaultdict(list)
         self._seen: set[str] = set()
 
@@ -118,39 +120,39 @@ class _Reader:
             self._tell(f"passed over {path}, {reason}")
 
     def add(self, path: Path, records: list[Record], number: int) -> None:
-        recording = records[number].content
-        if isinstance(recording, ValueError):
-            raise recording
-        mend(recording)
-        for change in sorted(recording.changes):
+        transcript = records[number].content
+        if isinstance(transcript, ValueError):
+            raise transcript
+        mend(transcript)
+        for change in sorted(transcript.changes):
             self._changes[change].append(len(self.runs))
         run = Run(
             file_name=path.name,
-            format=recording.format,
+            format=transcript.format,
             number=number,
             runs_in_file=len(records),
-            messages=recording.messages,
-            tools=recording.tools,
-            task=task_of(recording),
-            results_are_user_messages=recording.results_are_user_messages,
-            request_marker=request_marker_of(recording),
+            messages=transcript.messages,
+            tools=transcript.tools,
+            results_are_user_messages=transcript.results_are_user_messages,
+            request_marker=request_marker_of(transcript),
         )
         self.runs.append(run)
         self._paths.append(path)
+        self._transcripts.append(transcript)
 
     def finish(self) -> list[Run]:
         namesakes = Counter(path.name for path in set(self._paths))
         runs = []
-        for run, path in zip(self.runs, self._paths, strict=True):
+        for run, path, task in zip(self.runs, self._paths, tasks_of(self._transcripts), strict=True):
             name = path.name if namesakes[path.name] == 1 else str(path)
-            runs.append(replace(run, name=f"{name}#{run.number}" if run.runs_in_file > 1 else name))
+            runs.append(replace(run, task=task, name=f"{name}#{run.number}" if run.runs_in_file > 1 else name))
         for change, indices in self._changes.items():
             self._tell(f"{_some([runs[index].name for index in indices])}: {change}")
         return runs
 
     def _tell(self, line: str) -> None:
         """File names and the logs' own words are in it, and a terminal must not act on them."""
-        self._note("".join(character if character.isprintable() else "?" for character in line))
+        self._note(one_line(line))
 
 
 def _is_no_trace(records: list[Record]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from akv.agent import JsonDict
 from akv.lab.traces.files import Located
 from akv.lab.traces.formats import api, atif, mini_swe_agent, openhands, swe_agent, tau_bench
-from akv.lab.traces.recording import Recording
+from akv.lab.traces.transcript import Transcript
 
 __all__ = ["NAMES", "reader_of", "records"]
 
@@ -28,7 +28,7 @@ def records(values: Iterable[Located]) -> Iterator[Located]:
             yield line, _gathered(value) if isinstance(value, list) else value
 
 
-def reader_of(record: Any) -> Callable[[JsonDict], Recording] | None:
+def reader_of(record: Any) -> Callable[[JsonDict], Transcript] | None:
     if not isinstance(record, dict):
         return None
     return next((format.read for format in _FORMATS if format.recognises(record)), None)

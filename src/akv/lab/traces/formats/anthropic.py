@@ -5,7 +5,7 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import chat
-from akv.lab.traces.recording import Recording, call
+from akv.lab.traces.transcript import Transcript, call
 
 _OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 # Claude Code opens its system prompt with a line that changes on each request. `akv serve` leaves it out too.
@@ -17,29 +17,29 @@ def has_blocks(message: Any) -> bool:
     return isinstance(content, list) and any(_kind(block) in _OWN_BLOCKS for block in content)
 
 
-def read_system(recording: Recording, system: Any) -> None:
+def read_system(transcript: Transcript, system: Any) -> None:
     blocks = system if isinstance(system, list) else [system]
-    if text := "\n\n".join(filter(None, (_BILLING_LINE.sub("", recording.text(block)) for block in blocks))):
-        recording.say("system", text)
+    if text := "\n\n".join(filter(None, (_BILLING_LINE.sub("", transcript.text(block)) for block in blocks))):
+        transcript.say("system", text)
 
 
-def read_message(recording: Recording, message: JsonDict) -> None:
+def read_message(transcript: Transcript, message: JsonDict) -> None:
     if not has_blocks(message):
-        chat.read_message(recording, message)
+        chat.read_message(transcript, message)
         return
     blocks = message["content"]
     plain = [block for block in blocks if _kind(block) not in _OWN_BLOCKS]
     if message["role"] == "assistant":
         if _of_kind(blocks, "redacted_thinking"):
-            recording.changes.add("encrypted reasoning is left out")
+            transcript.changes.add("encrypted reasoning is left out")
         calls = [call(each.get("id"), each.get("name"), each.get("input")) for each in _of_kind(blocks, "tool_use")]
         thoughts = [block["thinking"] for block in _of_kind(blocks, "thinking")]
-        recording.reply(plain, calls or chat.calls_of(message), thoughts)  # gateways mix the two spellings
+        transcript.reply(plain, calls or chat.calls_of(message), thoughts)  # gateways mix the two spellings
         return
     for block in _of_kind(blocks, "tool_result"):
-        recording.result(block.get("tool_use_id"), block.get("content"))
+        transcript.result(block.get("tool_use_id"), block.get("content"))
     if plain:
-        chat.read_message(recording, message | {"content": plain})
+        chat.read_message(transcript, message | {"content": plain})
 
 
 def _kind(block: Any) -> Any:

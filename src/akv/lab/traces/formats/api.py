@@ -4,7 +4,7 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import anthropic, chat, responses
-from akv.lab.traces.recording import NothingToReplayError, Recording, as_list, read_each, task_name
+from akv.lab.traces.transcript import NothingToReplayError, Transcript, as_list, read_each, task_name
 
 _REQUEST_KEYS = ("body", "request", "responses_create_params")
 
@@ -17,7 +17,7 @@ def recognises(record: JsonDict) -> bool:
     return _request(record) is not None
 
 
-def read(record: JsonDict) -> Recording:
+def read(record: JsonDict) -> Transcript:
     request = _request(record) or {}
     if request.get("previous_response_id") or _within(request, "thread").get("previous_message_id"):
         raise NothingToReplayError("it continues a conversation that the server kept, so the log lacks its history")
@@ -26,25 +26,25 @@ def read(record: JsonDict) -> Recording:
         entries = [{"role": "user", "content": entries}]
     entries = as_list(entries, "messages")
 
-    recording = Recording(task=task_name(record.get("instance_id")) or task_name(record.get("task_id")))
-    recording.offer(request.get("tools") or request.get("functions"))
-    anthropic.read_system(recording, request.get("system") or request.get("instructions"))
-    dialect = read_entries(recording, entries)
-    recording.request_length = len(recording.messages)
-    answered_in = _read_response(recording, _within(record, "response"))
-    recording.format = dialect or answered_in or ("Anthropic Messages" if "system" in request else "OpenAI chat")
-    return recording
+    transcript = Transcript(task=task_name(record.get("instance_id")) or task_name(record.get("task_id")))
+    transcript.offer(request.get("tools") or request.get("functions"))
+    anthropic.read_system(transcript, request.get("system") or request.get("instructions"))
+    dialect = read_entries(transcript, entries)
+    transcript.request_length = len(transcript.messages)
+    answered_in = _read_response(transcript, _within(record, "response"))
+    transcript.format = dialect or answered_in or ("Anthropic Messages" if "system" in request else "OpenAI chat")
+    return transcript
 
 
-def read_entries(recording: Recording, entries: list[Any]) -> str | None:
+def read_entries(transcript: Transcript, entries: list[Any]) -> str | None:
     """Returns the API's name, if the entries could be no other's."""
     if any(map(responses.is_item, entries)):
-        read_each(entries, "item", lambda item: responses.read_item(recording, item))
+        read_each(entries, "item", lambda item: responses.read_item(transcript, item))
         return "OpenAI Responses"
     if any(map(anthropic.has_blocks, entries)):
-        read_each(entries, "message", lambda message: anthropic.read_message(recording, message))
+        read_each(entries, "message", lambda message: anthropic.read_message(transcript, message))
         return "Anthropic Messages"
-    chat.read_messages(recording, entries)
+    chat.read_messages(transcript, entries)
     return None
 
 
@@ -62,16 +62,16 @@ def _request(record: JsonDict) -> JsonDict | None:
     return None
 
 
-def _read_response(recording: Recording, response: JsonDict) -> str | None:
+def _read_response(transcript: Transcript, response: JsonDict) -> str | None:
     match _within(response, "body") or response:
         case {"output": list(items)}:
-            read_each(items, "output item", lambda item: responses.read_item(recording, item))
+            read_each(items, "output item", lambda item: responses.read_item(transcript, item))
             return "OpenAI Responses"
         case {"choices": [first, *_]}:
-            read_each([first], "choice", lambda choice: chat.read_message(recording, choice["message"]))
+            read_each([first], "choice", lambda choice: chat.read_message(transcript, choice["message"]))
             return "OpenAI chat"
         case {"role": "assistant"} as message:
-            read_each([message], "response", lambda each: anthropic.read_message(recording, each))
+            read_each([message], "response", lambda each: anthropic.read_message(transcript, each))
             return "Anthropic Messages" if message.get("type") == "message" else None
     return None
 

@@ -1,35 +1,35 @@
 """Harbor's Agent Trajectory Interchange Format: a step holds a reply together with its results."""
 
 from akv.agent import JsonDict
-from akv.lab.traces.recording import Recording, call, read_each
+from akv.lab.traces.transcript import Transcript, call, read_each
 
 
 def recognises(record: JsonDict) -> bool:
     return str(record.get("schema_version")).startswith("ATIF")
 
 
-def read(record: JsonDict) -> Recording:
-    recording = Recording("ATIF")
+def read(record: JsonDict) -> Transcript:
+    transcript = Transcript("ATIF")
     if isinstance(agent := record.get("agent"), dict):
-        recording.offer(agent.get("tool_definitions"))
+        transcript.offer(agent.get("tool_definitions"))
     if record.get("subagent_trajectories"):
-        recording.changes.add("the steps of sub-agents are left out")
-    read_each(record.get("steps"), "step", lambda step: _read_step(recording, step))
-    return recording
+        transcript.changes.add("the steps of sub-agents are left out")
+    read_each(record.get("steps"), "step", lambda step: _read_step(transcript, step))
+    return transcript
 
 
-def _read_step(recording: Recording, step: JsonDict) -> None:
+def _read_step(transcript: Transcript, step: JsonDict) -> None:
     match step["source"]:
         case "agent":
             calls = [
                 call(each.get("tool_call_id"), each.get("function_name"), each.get("arguments"))
                 for each in step.get("tool_calls") or ()
             ]
-            recording.reply(step.get("message"), calls, step.get("reasoning_content"))
+            transcript.reply(step.get("message"), calls, step.get("reasoning_content"))
         case "system" | "user" as role:
-            recording.say(role, step.get("message"))
+            transcript.say(role, step.get("message"))
         case source:
             raise ValueError(f"has the source {source!r}; the sources are system, user, agent")
     for result in (step.get("observation") or {}).get("results") or ():
         if result.get("source_call_id") or result.get("content") is not None:
-            recording.result(result.get("source_call_id"), result.get("content"))
+            transcript.result(result.get("source_call_id"), result.get("content"))

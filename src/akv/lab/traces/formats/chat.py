@@ -4,23 +4,23 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.agent._turns import ROLES
-from akv.lab.traces.recording import Recording, call, read_each
+from akv.lab.traces.transcript import Transcript, call, read_each
 
 
-def read_messages(recording: Recording, messages: Any) -> None:
-    read_each(messages, "message", lambda message: read_message(recording, message))
+def read_messages(transcript: Transcript, messages: Any) -> None:
+    read_each(messages, "message", lambda message: read_message(transcript, message))
 
 
-def read_message(recording: Recording, message: JsonDict) -> None:
+def read_message(transcript: Transcript, message: JsonDict) -> None:
     content = message.get("content")
     match message.get("role"):
         case "assistant":
             reasoning = message.get("reasoning_content") or message.get("reasoning")
-            recording.reply(content or message.get("refusal"), calls_of(message), reasoning)
+            transcript.reply(content or message.get("refusal"), calls_of(message), reasoning)
         case "tool" | "function":
-            recording.result(message.get("tool_call_id"), content)
+            transcript.result(message.get("tool_call_id"), content)
         case "system" | "developer" | "user" as role:
-            recording.say(role, content)
+            transcript.say(role, content)
         case None:
             raise ValueError("has no role")
         case role:

@@ -4,15 +4,15 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import api
-from akv.lab.traces.recording import Recording, as_list, task_name
+from akv.lab.traces.transcript import Transcript, as_list, task_name
 
 
 def recognises(record: JsonDict) -> bool:
     return str(record.get("trajectory_format")).startswith("mini-swe-agent")
 
 
-def read(record: JsonDict) -> Recording:
-    recording = Recording("mini-swe-agent", task=task_name(record.get("instance_id")), results_are_user_messages=True)
+def read(record: JsonDict) -> Transcript:
+    transcript = Transcript("mini-swe-agent", task=task_name(record.get("instance_id")), results_are_user_messages=True)
     sent: list[Any] = []
     for entry in as_list(record.get("messages"), "messages"):
         match entry:
@@ -22,5 +22,5 @@ def read(record: JsonDict) -> Recording:
                 pass
             case _:
                 sent.append(entry)
-    api.read_entries(recording, sent)
-    return recording
+    api.read_entries(transcript, sent)
+    return transcript

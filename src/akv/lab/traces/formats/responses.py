@@ -4,7 +4,7 @@ from typing import Any
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import chat
-from akv.lab.traces.recording import Recording, call, flat_name
+from akv.lab.traces.transcript import Transcript, call, flat_name
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
@@ -14,32 +14,32 @@ def is_item(entry: Any) -> bool:
     return isinstance(entry, dict) and "role" not in entry and entry.get("type") in ("reasoning", *_CALLS, *_RESULTS)
 
 
-def read_item(recording: Recording, item: JsonDict) -> None:
+def read_item(transcript: Transcript, item: JsonDict) -> None:
     kind = item.get("type") or "message"
     if kind in _RESULTS:
-        recording.result(item.get("call_id"), item.get("output"))
+        transcript.result(item.get("call_id"), item.get("output"))
     elif kind in _CALLS:
         arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
         made = call(item.get("call_id"), flat_name(item.get("namespace"), item.get("name")), arguments)
-        _reply(recording, is_call=True).setdefault("tool_calls", []).append(made)
+        _reply(transcript, is_call=True).setdefault("tool_calls", []).append(made)
     elif kind == "reasoning":
-        summary = "\n\n".join(map(recording.text, item.get("summary") or ()))
-        if text := recording.text(item.get("content")) or summary:
-            reply = _reply(recording, is_call=False)
+        summary = "\n\n".join(map(transcript.text, item.get("summary") or ()))
+        if text := transcript.text(item.get("content")) or summary:
+            reply = _reply(transcript, is_call=False)
             reply["reasoning_content"] = reply.get("reasoning_content", "") + text
         elif item.get("encrypted_content"):
-            recording.changes.add("encrypted reasoning is left out")
+            transcript.changes.add("encrypted reasoning is left out")
     elif kind != "message":
-        recording.changes.add(f"items of the type {kind!r} are left out")
+        transcript.changes.add(f"items of the type {kind!r} are left out")
     elif item.get("role") == "assistant":
-        _reply(recording, is_call=False)["content"] += recording.text(item.get("content"))
+        _reply(transcript, is_call=False)["content"] += transcript.text(item.get("content"))
     else:
-        chat.read_message(recording, item)
+        chat.read_message(transcript, item)
 
 
-def _reply(recording: Recording, *, is_call: bool) -> JsonDict:
+def _reply(transcript: Transcript, *, is_call: bool) -> JsonDict:
     """The assistant message that the next item belongs to. Text with no call after it was the end of a reply."""
-    last = recording.messages[-1] if recording.messages else {}
+    last = transcript.messages[-1] if transcript.messages else {}
     if last.get("role") != "assistant" or (last["content"] and not is_call and "tool_calls" not in last):
-        recording.reply("")
-    return recording.messages[-1]
+        transcript.reply("")
+    return transcript.messages[-1]

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import api, chat
-from akv.lab.traces.recording import Recording, read_each
+from akv.lab.traces.transcript import Transcript, read_each
 
 
 def recognises(record: JsonDict) -> bool:
@@ -15,18 +15,18 @@ def recognises(record: JsonDict) -> bool:
     return "history" in record and not record["history"]
 
 
-def read(record: JsonDict) -> Recording:
-    recording = Recording("SWE-agent", task=_task(record))
+def read(record: JsonDict) -> Transcript:
+    transcript = Transcript("SWE-agent", task=_task(record))
 
     def read_message(message: JsonDict) -> None:
         match message:
             case {"tool_call_ids": [call_id, *_]}:
                 message = message | {"tool_call_id": call_id}
-        chat.read_message(recording, message)
+        chat.read_message(transcript, message)
 
     read_each(record["history"], "message", read_message)
-    recording.results_are_user_messages = "trajectory" in record  # where its parser reads commands from the text
-    return recording
+    transcript.results_are_user_messages = "trajectory" in record  # where its parser reads commands from the text
+    return transcript
 
 
 def _task(record: JsonDict) -> str | None:

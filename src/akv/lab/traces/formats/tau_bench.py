@@ -2,20 +2,20 @@
 
 from akv.agent import JsonDict
 from akv.lab.traces.formats import chat
-from akv.lab.traces.recording import Recording, task_name
+from akv.lab.traces.transcript import Transcript, task_name
 
 
 def recognises(record: JsonDict) -> bool:
     return "traj" in record
 
 
-def read(record: JsonDict) -> Recording:
-    recording = Recording("tau-bench")
+def read(record: JsonDict) -> Transcript:
+    transcript = Transcript("tau-bench")
     match record:
         # Each domain numbers its tasks from 0, and an episode does not name its domain.
         case {"task_id": task_id, "info": {"task": {"user_id": customer}}}:
-            recording.task = f"tau-bench {task_name(task_id)} {customer}"
+            transcript.task = f"tau-bench {task_name(task_id)} {customer}"
         case {"task_id": task_id}:
-            recording.task = f"tau-bench {task_name(task_id)}"
-    chat.read_messages(recording, record["traj"])
-    return recording
+            transcript.task = f"tau-bench {task_name(task_id)}"
+    chat.read_messages(transcript, record["traj"])
+    return transcript

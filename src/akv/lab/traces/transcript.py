@@ -16,7 +16,7 @@ class NothingToReplayError(ValueError):
 
 
 @dataclass(slots=True)
-class Recording:
+class Transcript:
     format: str = ""
     messages: list[JsonDict] = field(default_factory=list)
     tools: list[JsonDict] = field(default_factory=list)
