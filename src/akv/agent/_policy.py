@@ -71,7 +71,7 @@ class CachePolicy:
             operations = _record(history, action, len(messages) - 1)
             history = CacheOperationHistory(operations, len(messages), history_digest(encoded, ends), settings_digest)
         sent: JsonDict = copy_json(dict(payload))
-        return sent | _wire_fields(history.operations), history
+        return sent | wire_fields(history.operations), history
 
     def _decide(self, context: PolicyContext) -> CacheAction:
         fired = self.trigger is not None and self.trigger(context)
@@ -147,7 +147,7 @@ def _record(history: CacheOperationHistory, action: CacheAction, message_id: int
     return (*history.operations, CacheOperation(message_id, fresh, action.reposition))
 
 
-def _wire_fields(operations: Sequence[CacheOperation]) -> JsonDict:
+def wire_fields(operations: Sequence[CacheOperation]) -> JsonDict:
     fields = {
         "drop_message": {str(op.message_id): list(op.drop_message_ids) for op in operations if op.drop_message_ids},
         "reposition": [op.message_id for op in operations if op.reposition],

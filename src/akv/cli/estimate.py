@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from akv.cli.errors import CommandError
+from akv.cli.flags import QUALITY_RUNS, add_cost_arguments, integer_from
 
 if TYPE_CHECKING:
     from akv.lab.estimate.comparison import Comparison
 
 SUMMARY = "Estimate what recorded agent runs would cost under each policy, with no weights and no server."
-_QUALITY_RUNS = 6
 
 
 def EXTRA(arguments: argparse.Namespace) -> str:
@@ -37,26 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quality", action="store_true", help="also score the recorded replies: needs the weights")
     parser.add_argument(
-        "--quality-runs", type=_positive, metavar="N", help=f"how many runs --quality scores (default: {_QUALITY_RUNS})"
+        "--quality-runs",
+        type=integer_from(1),
+        metavar="N",
+        help=f"how many runs --quality scores (default: {QUALITY_RUNS})",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON instead of a table")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page of charts")
-
-
-def add_cost_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a Hugging Face name or a folder, whose tokenizer counts")
-    parser.add_argument("--window", type=_positive, metavar="TOKENS", help="limit on positions (default: the model's)")
-    parser.add_argument(
-        "--prices",
-        default="MiniMax-M2.7",
-        help="MISS/HIT/OUTPUT in USD a million tokens, or the paper's for MiniMax-M2.7 (the default), GPT-OSS-120B, "
-        "GPT-OSS-20B or MiroThinker-1.7-Mini",
-    )
-    parser.add_argument(
-        "--reposition-surcharge",
-        action="store_true",
-        help="bill a repositioned token once more at the hit price, as the paper does",
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -87,13 +74,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _compare(arguments: argparse.Namespace) -> "Comparison":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from akv.lab.estimate import load_renderer, load_window, read_prices
     from akv.lab.estimate.comparison import Terms, compare
     from akv.lab.policies import read_policy
     from akv.lab.quality.proxy import measure
+    from akv.lab.terminal import progress_on_stderr
     from akv.lab.traces import read_runs
 
     policies = [read_policy(spec) for spec in arguments.policy]
@@ -101,20 +86,18 @@ def _compare(arguments: argparse.Namespace) -> "Comparison":
     runs = read_runs(arguments.traces)
     model, renderer = arguments.model, load_renderer(arguments.model)
     terms = Terms(model, arguments.window or load_window(model), prices, not arguments.no_reply_cache)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        counting = progress.add_task("Counting", total=len(runs))
-        comparison = compare(runs, renderer, terms, policies, lambda: progress.advance(counting))
-        if not arguments.quality:
-            return comparison
-        scoring = progress.add_task("Scoring", total=None)
+    with progress_on_stderr("runs counted") as progress:
+        comparison = compare(runs, renderer, terms, policies, progress)
+    if not arguments.quality:
+        return comparison
+    with progress_on_stderr("tokens scored") as progress:
         scores = measure(
             runs,
             [each.policy for each in comparison.estimates],
             model,
-            max_runs=arguments.quality_runs or _QUALITY_RUNS,
+            max_runs=arguments.quality_runs or QUALITY_RUNS,
             window_tokens=terms.window_tokens,
-            progress=lambda done, total: progress.update(scoring, completed=done, total=total),
+            progress=progress,
         )
     return replace(comparison, quality={each.policy: each for each in scores})
 
@@ -125,9 +108,3 @@ def _check_destination(path: Path) -> None:
         raise CommandError(f"--html takes the file to write, whose name ends in .html, not {path.name!r}")
     if not path.parent.is_dir():
         raise CommandError(f"cannot write {str(path)!r}: there is no such folder")
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from akv.cli.errors import CommandError
+from akv.cli.flags import integer_from
 
 if TYPE_CHECKING:
     from akv.lab.replay.session import Session
@@ -35,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="which run of the file, from 0, or 'all' (default: the first of one file, and all of several or a folder)",
     )
-    parser.add_argument("--concurrency", type=_concurrency, default=1, metavar="N", help="runs at a time (default: 1)")
+    parser.add_argument(
+        "--concurrency", type=integer_from(1, _MOST_AT_ONCE), default=1, metavar="N", help="runs at a time (default: 1)"
+    )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="save results there after each turn; the same command resumes"
     )
@@ -63,7 +66,7 @@ def _replay(arguments: argparse.Namespace) -> None:
     from akv.lab.policies import read_policy
     from akv.lab.replay import caveats
     from akv.lab.replay.replay import Setup
-    from akv.lab.replay.session import Session, check_server, load_renderer
+    from akv.lab.replay.session import Session, check_server, load_tokenizer
     from akv.lab.replay.target import Target
 
     policies = [read_policy(spec) for spec in arguments.policy]
@@ -71,7 +74,7 @@ def _replay(arguments: argparse.Namespace) -> None:
     runs = _read(arguments, is_one_run)
     target = check_server(Target.connect(arguments.url, arguments.api_key, arguments.model), runs, policies)
     setup = Setup(target, arguments.concurrency, arguments.cache_salt)
-    session = Session(runs, policies, setup, load_renderer(arguments.tokenizer or target.root))
+    session = Session(runs, policies, setup, load_tokenizer(arguments.tokenizer or target.root))
     if arguments.output and (count := session.save_to(arguments.output)):
         _note(f"{arguments.output} already has {count:,} of the {len(session.replays):,} replays")
     for caveat in caveats.before(runs, policies, setup):
@@ -124,9 +127,3 @@ def _run_number(text: str) -> int | str:
         return text if text == "all" else int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"give a number or 'all', not {text!r}") from None
-
-
-def _concurrency(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _MOST_AT_ONCE):
-        raise argparse.ArgumentTypeError(f"give a number from 1 to {_MOST_AT_ONCE}, not {text!r}")
-    return int(text)

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from akv.cli.errors import CommandError
+from akv.cli.flags import integer_from
 
 _SPELLINGS = {"vllm": "--engine vllm", "upstream": "--upstream"}
 _EMBEDDED = ("embedded",)
@@ -63,7 +64,7 @@ def _spelt(name: str) -> str:
 
 def _add_serving(add: Callable[..., object]) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_integer(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
+    add("--port", type=integer_from(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
     add(
         "--api-key",
         action="append",
@@ -72,10 +73,10 @@ def _add_serving(add: Callable[..., object]) -> None:
         "with commas between keys)",
     )
     add("--served-model-name", metavar="NAME", help="what replies call the model (default: MODEL)")
-    add("--max-queue", type=_integer(1), default=256, metavar="N", help="how many requests may wait (default: 256)")
+    add("--max-queue", type=integer_from(1), default=256, metavar="N", help="how many requests may wait (default: 256)")
     add(
         "--drain-seconds",
-        type=_integer(0),
+        type=integer_from(0),
         default=25,
         metavar="N",
         help="how long replies may go on after SIGTERM (default: 25)",
@@ -110,11 +111,11 @@ def _add_engine(add: Callable[..., object]) -> None:
     )
     add("--quantize", choices=("int8",), help="store the weights in 8 bits, on the CPU")
     add("--kernels", choices=("auto", "native", "torch"), help="auto is the fastest that run here (default: auto)")
-    add("--threads", type=_integer(1), metavar="N", help="how many threads compute")
+    add("--threads", type=integer_from(1), metavar="N", help="how many threads compute")
 
 
 def _add_cache(add: Callable[..., object]) -> None:
-    add("--kv-cache-tokens", type=_integer(1), metavar="N", help="how many tokens the cache holds")
+    add("--kv-cache-tokens", type=integer_from(1), metavar="N", help="how many tokens the cache holds")
     add("--spill-dir", type=_folder, metavar="FOLDER", help="where idle conversations go instead of being evicted")
     add("--spill-size", type=_size, metavar="SIZE", help="how much that folder may hold (default: 10GB)")
     add(
@@ -129,16 +130,6 @@ def _add_vllm(add: Callable[..., object]) -> None:
     add("--store-size", type=_size, metavar="SIZE", help="host memory for the stored cache (default: 4GiB)")
     add("--upstream", type=_url, metavar="URL", help="serve through a running vLLM, or a router in front of many")
     add("--upstream-key", metavar="KEY", help="the upstream's API key (default: $AKV_UPSTREAM_KEY)")
-
-
-def _integer(least: int, most: int | None = None) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        value = int(text)
-        if value < least or (most is not None and value > most):
-            raise argparse.ArgumentTypeError(f"must be at least {least}" + (f" and at most {most}" if most else ""))
-        return value
-
-    return integer
 
 
 def _date(text: str) -> datetime.date:

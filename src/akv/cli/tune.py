@@ -10,10 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from akv.cli.errors import CommandError
-from akv.cli.estimate import _positive, add_cost_arguments
+from akv.cli.flags import QUALITY_RUNS, add_cost_arguments, integer_from
 
 SUMMARY = "Find the cheapest policy within a quality budget for recorded agent runs, and write it as a file."
-_QUALITY_RUNS = 6
 
 
 def EXTRA(arguments: argparse.Namespace) -> str:
@@ -32,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "its score (default: %(default)s)",
     )
     parser.add_argument(
-        "--trials", type=_positive, default=10, metavar="N", help="how many policies to judge (default: %(default)s)"
+        "--trials",
+        type=integer_from(1),
+        default=10,
+        metavar="N",
+        help="how many policies to judge (default: %(default)s)",
     )
     parser.add_argument(
         "--output",
@@ -44,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     judge = parser.add_mutually_exclusive_group()
     judge.add_argument(
         "--quality-runs",
-        type=_positive,
+        type=integer_from(1),
         metavar="N",
-        help=f"how many runs the model scores for each policy (default: {_QUALITY_RUNS})",
+        help=f"how many runs the model scores for each policy (default: {QUALITY_RUNS})",
     )
     judge.add_argument(
         "--evaluate",
@@ -85,15 +88,15 @@ def _tune(arguments: argparse.Namespace) -> None:
     from akv.lab.errors import LabError
     from akv.lab.estimate import load_renderer, load_window, read_prices
     from akv.lab.traces import read_runs
-    from akv.lab.tune.judges import CommandJudge, Judge, ProxyJudge
+    from akv.lab.tune.judges import CommandJudge, ProxyJudge
     from akv.lab.tune.policy_file import check_replaceable, replace_file, to_toml
     from akv.lab.tune.proposer import Proposer
-    from akv.lab.tune.report import Report, scoring_bar
+    from akv.lab.tune.report import Report
     from akv.lab.tune.search import Source, search
     from akv.lab.tune.study import Study
     from akv.lab.tune.workload import split
 
-    output, model, quality_runs = arguments.output, arguments.model, arguments.quality_runs or _QUALITY_RUNS
+    output, model, quality_runs = arguments.output, arguments.model, arguments.quality_runs or QUALITY_RUNS
     check_replaceable(output)
     prices = read_prices(arguments.prices, reposition_surcharge=arguments.reposition_surcharge)
     runs, renderer = read_runs(arguments.traces), load_renderer(model)
@@ -119,11 +122,7 @@ def _tune(arguments: argparse.Namespace) -> None:
         from akv.lab.tune.space import Space
 
         source = Space(seen, arguments.seed)
-    judge: Judge
-    if arguments.evaluate is None:
-        judge = ProxyJudge(model, quality_runs, scoring_bar)
-    else:
-        judge = CommandJudge(arguments.evaluate, study)
+    judge = ProxyJudge(model, quality_runs) if arguments.evaluate is None else CommandJudge(arguments.evaluate, study)
 
     report = Report(study, seen, held_out)
     report.start()

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 from akv.agent import CachePolicy, JsonDict, PolicyError, language, load_policy
-from akv.agent.language._settings import OPTIONS, _count, hint, shown
+from akv.agent.language._settings import OPTIONS, hint, read_count, shown
 from akv.agent.language._strings import split_options, split_string
 from akv.agent.policies.utils.tokenization import ModelTokenCounter
 from akv.lab.errors import LabError
@@ -94,7 +94,7 @@ def read_policy(spec: str) -> Policy:
 def _read_trim(spec: str) -> Policy:
     _, options = split_string(spec.replace("trim", "rolling", 1))
     _check_known("trim", options, [*OPTIONS["rolling"], "batch", "tokenizer"])
-    batch_turns = _count("batch", options.pop("batch", 1))
+    batch_turns = read_count("batch", options.pop("batch", 1))
     decisions = load_policy("rolling:" + ",".join(f"{key}={json.dumps(value)}" for key, value in options.items()))
     return Policy(_trim_name(decisions, batch_turns), decisions, True, batch_turns)
 
@@ -112,7 +112,7 @@ def _read_summarise(rest: str) -> Policy:
     _check_known("summarise", options, [field.name for field in fields(Summarising)])
     if "tokens" not in options:
         raise PolicyError("summarise needs the size of prompt at which to do so: write summarise:tokens=N")
-    counts = {option: _count(option, value) for option, value in options.items()}
+    counts = {option: read_count(option, value) for option, value in options.items()}
     settings = replace(Summarising.at(counts["tokens"]), **counts)
     if settings.keep_tokens + settings.summary_tokens >= settings.tokens:
         sizes = f"keep_tokens={settings.keep_tokens} and summary_tokens={settings.summary_tokens}"

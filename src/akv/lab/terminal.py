@@ -2,16 +2,20 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
+Progress = Callable[[int, int], None]  # how many are done, and of how many
+
 _GAP = 2
+_LOG_EVERY_S = 30
 _PROSE_WIDTH = 100
 
 
@@ -26,6 +30,10 @@ class Column:
 def one_line(text: str) -> str:
     """`text` with its line breaks as spaces, and nothing left that a terminal would act on."""
     return "".join(character if character.isprintable() else "?" for character in " ".join(text.split()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Terminal:
@@ -68,20 +76,40 @@ class Terminal:
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
         """A bar under the rows, or on stderr if stdout is piped. What it yields moves it on by so many."""
-        console = self._console if sys.stdout.isatty() else Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-        bar = Progress(
-            *columns,
-            TimeRemainingColumn(),
-            console=console,
-            refresh_per_second=4,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-        )
-        with bar:
+        with _bar(self._console if sys.stdout.isatty() else Console(stderr=True)) as bar:
             task = bar.add_task(one_line(label), total=total)
             yield lambda steps: bar.advance(task, steps)
+
+
+@contextmanager
+def progress_on_stderr(label: str) -> Iterator[Progress]:
+    """A bar on a terminal, and a line now and then in a log."""
+    logged_s = time.monotonic()
+    with _bar(Console(stderr=True)) as bar:
+        task = bar.add_task(one_line(label), total=None)
+
+        def tell(done: int, total: int) -> None:
+            nonlocal logged_s
+            bar.update(task, completed=done, total=total)
+            if bar.disable and time.monotonic() - logged_s > _LOG_EVERY_S:
+                logged_s = time.monotonic()
+                print(one_line(f"{label}: {done:,} of {total:,}"), file=sys.stderr)
+
+        yield tell
+
+
+def _bar(console: Console) -> bars.Progress:
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        console=console,
+        refresh_per_second=4,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
 
 
 def _format(cell: int | float | str | None) -> str:

@@ -41,6 +41,10 @@ class Renderer:
         self._writers: Memo[Writer] = Memo(_MEMO_BYTES // 4)
         self._memos = Memos(2 * _MEMO_BYTES, self._encoder)
 
+    def __reduce__(self) -> tuple[type[Self], tuple[PreTrainedTokenizerFast, datetime.date]]:
+        """A copy renders the same, and starts with nothing remembered."""
+        return type(self), (self.tokenizer, self._date)
+
     @classmethod
     def load(cls, model: str, date: datetime.date | None = None) -> Self:
         """`model` is a Hugging Face name, a folder or a GGUF file. None of its code is run."""

@@ -70,7 +70,7 @@ class Vocabulary:
         if isinstance(value, str):
             controls = self._structural if reply else self._controls
             text = _UNUSABLE.sub("\ufffd", value)
-            quoted = controls.anywhere.sub(rf"\g<0>{BREAK}", text)
+            quoted = controls.anywhere.sub(_with_break, text)
             if controls.at_start.match(text) and not controls.anywhere.match(text):
                 return quoted[0] + BREAK + quoted[1:]
             return quoted
@@ -114,6 +114,11 @@ class Vocabulary:
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("\u2581", " ").encode()
+
+
+def _with_break(letter: re.Match[str]) -> str:
+    """A template in its place would have `re` hash the whole pattern at every call."""
+    return letter[0] + BREAK
 
 
 def _is_control(token: dict[str, Any], template_sources: str) -> bool:

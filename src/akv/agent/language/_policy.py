@@ -8,7 +8,7 @@ from typing import Any
 from akv.agent._context import ChatMessageTokenLayout, ChatTokenCounter, PolicyContext, PolicyRequest
 from akv.agent._history import CacheOperation, CacheOperationHistory
 from akv.agent._json import JsonDict
-from akv.agent._policy import CachePolicy, _wire_fields
+from akv.agent._policy import CachePolicy, wire_fields
 from akv.agent.language._settings import Settings, reserve_in
 from akv.agent.language._strings import write_string
 from akv.agent.language._walk import check_needs, walk
@@ -45,9 +45,9 @@ class Policy:
         if history.message_count == past.message_count:
             return request, history
         operations = walk(self._settings, request["messages"], past, _layout(self, request, api_style))
-        for key in _wire_fields(past.operations):  # to be written again, in their order
+        for key in wire_fields(past.operations):  # to be written again, in their order
             del request[key]
-        return request | _wire_fields(operations), replace(history, operations=operations)
+        return request | wire_fields(operations), replace(history, operations=operations)
 
 
 def schedule(
@@ -69,7 +69,7 @@ def schedule(
 
 def scheduled_fields(policy: Policy, payload: Mapping[str, Any]) -> JsonDict:
     """The `drop_message` and `reposition` of a chat request, counted with the policy's own counter."""
-    return _wire_fields(schedule(policy, payload["messages"], layout=_layout(policy, payload, None)))
+    return wire_fields(schedule(policy, payload["messages"], layout=_layout(policy, payload, None)))
 
 
 def completed(policy: Policy, load_counter: Callable[[], ChatTokenCounter], window: int) -> Policy:

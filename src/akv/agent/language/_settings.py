@@ -95,7 +95,7 @@ def shown(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _count(option: str, value: object) -> int:
+def read_count(option: str, value: object) -> int:
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}|[0-9]{1,3}(_[0-9]{3}){1,2}", value):
         value = int(value)
     if type(value) is not int or not 0 < value < 10**9:
@@ -117,13 +117,13 @@ def _reposition(option: str, value: object) -> str:
     if isinstance(value, str) and value in words:
         return value
     if isinstance(value, str) and (match := re.fullmatch(r"([0-9_]+) ?(turn|token)s?", value)):
-        text = f"{_count(option, match[1])}{match[2]}s"
+        text = f"{read_count(option, match[1])}{match[2]}s"
         return "always" if text == "1turns" else text
     forms = "always, never, or a number with its unit, as in 4turns or 96000tokens"
     raise PolicyError(f"{option} must be {forms}, not {shown(value)}{hint(value, words)}")
 
 
-def _tool_names(option: str, value: object) -> frozenset[str]:
+def read_tool_names(option: str, value: object) -> frozenset[str]:
     names = [name.strip() for name in value.split("+")] if isinstance(value, str) else value
     if not isinstance(names, list) or not all(isinstance(n, str) and re.fullmatch(r"[\w.:/-]+", n) for n in names):
         forms = 'read+grep in a string, or ["read", "grep"] in a file'
@@ -138,13 +138,13 @@ def _text(option: str, value: object) -> str:
 
 
 _READERS: dict[str, Callable[[str, object], object]] = {
-    "keep": _count,
+    "keep": read_count,
     "drop": _one_of("results", "turns"),
     "reposition": _reposition,
-    "tokens": _count,
-    "window": _count,
-    "reserve": _count,
-    "keep_tools": _tool_names,
+    "tokens": read_count,
+    "window": read_count,
+    "reserve": read_count,
+    "keep_tools": read_tool_names,
     "results": _one_of("tool", "user"),
     "request_marker": _text,
 }

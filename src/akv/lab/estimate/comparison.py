@@ -1,7 +1,8 @@
 """Several policies on the same runs, and which of them win."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from akv.lab.estimate.counts import Estimate, RunEstimate, estimate
 from akv.lab.estimate.defaults import Lineup, default_lineup
@@ -9,10 +10,15 @@ from akv.lab.estimate.prices import Prices
 from akv.lab.estimate.recording import Recording
 from akv.lab.policies import Policy, read_policy
 from akv.lab.quality.proxy import Quality
+from akv.lab.terminal import Progress
 from akv.lab.traces import Run
+from akv.lab.workers import Workers, spare_cores
 from akv.prompt import Renderer
 
 _SAMPLE_RUNS = 100
+_BATCH_RUNS = 8
+_MESSAGES_A_WORKER = 5000  # these take longer to count than a process takes to start
+_MOST_WORKERS = 7  # each holds a tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,32 +58,52 @@ def compare(
     renderer: Renderer,
     terms: Terms,
     policies: Sequence[Policy] = (),
-    advance: Callable[[], None] = lambda: None,
+    progress: Progress = lambda done, total: None,
 ) -> Comparison:
-    """Full context and `policies`, or else the default ones. `advance` is called after each run."""
-    sample = {place: Recording(runs[place], renderer) for place in _spread(runs)}
-    if policies:
-        named = {policy.name: policy for policy in (read_policy("full"), *policies)}
-        lineup = Lineup([[policy] for policy in named.values()], [])
-    else:
-        lineup = default_lineup(list(sample.values()), terms.window_tokens)
-    tried = [policy for row in lineup.rows for policy in row]
-    results: dict[str, list[RunEstimate]] = {policy.name: [] for policy in tried}
-    for place, run in enumerate(runs):  # a run at a time, while the renderer still remembers its text
-        recording = sample.get(place) or Recording(run, renderer)
-        for policy in tried:
-            results[policy.name] += estimate(
-                [recording], policy, terms.window_tokens, replies_cached=terms.replies_cached
-            ).runs
-        advance()
+    """Full context and `policies`, or else the default ones. `progress` counts runs."""
+    drawn = _spread(runs)
+    others = sorted(set(range(len(runs))) - set(drawn))
+    messages = sum(len(runs[place].messages) for place in others)
+    with Workers(min(messages // _MESSAGES_A_WORKER, spare_cores(), _MOST_WORKERS), renderer) as workers:
+        sample = {}
+        for place in drawn:
+            sample[place] = Recording(runs[place], renderer)
+            progress(len(sample), len(runs))
+        lineup = _named_lineup(policies) if policies else default_lineup(list(sample.values()), terms.window_tokens)
+        tried = [policy for row in lineup.rows for policy in row]
+        batches = [others[start : start + _BATCH_RUNS] for start in range(0, len(others), _BATCH_RUNS)]
+        done = workers.map(partial(_count_batch, tried, terms), [[runs[place] for place in each] for each in batches])
+        counted = {place: _count(tried, terms, recording) for place, recording in sample.items()}
+        for batch, results in zip(batches, done, strict=True):
+            counted.update(zip(batch, results, strict=True))
+            progress(len(counted), len(runs))
     best = [
         min(
-            (Estimate(policy, results[policy.name]) for policy in row),
+            (Estimate(policy, [counted[place][policy.name] for place in range(len(runs))]) for policy in row),
             key=lambda each: (each.overflowing_runs, not each.runs_acted_on, each.cost_usd(terms.prices)),
         )
         for row in lineup.rows
     ]
     return Comparison(terms, runs, best, lineup.notes, sample)
+
+
+def _named_lineup(policies: Sequence[Policy]) -> Lineup:
+    named = {policy.name: policy for policy in (read_policy("full"), *policies)}
+    return Lineup([[policy] for policy in named.values()], [])
+
+
+def _count_batch(
+    policies: Sequence[Policy], terms: Terms, renderer: Renderer, runs: Sequence[Run]
+) -> list[dict[str, RunEstimate]]:
+    """A run at a time, while the renderer still remembers its text."""
+    return [_count(policies, terms, Recording(run, renderer)) for run in runs]
+
+
+def _count(policies: Sequence[Policy], terms: Terms, recording: Recording) -> dict[str, RunEstimate]:
+    return {
+        policy.name: estimate([recording], policy, terms.window_tokens, replies_cached=terms.replies_cached).runs[0]
+        for policy in policies
+    }
 
 
 def _spread(runs: Sequence[Run]) -> list[int]:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from akv.lab.estimate.comparison import Comparison
 from akv.lab.estimate.counts import Estimate
+from akv.lab.terminal import counted
 
 
 def heading(comparison: Comparison) -> str:
     terms, prices = comparison.terms, comparison.terms.prices
     surcharge = f", and {prices.reposition:g} more if moved" if prices.reposition else ""
     return (
-        f"{_counted(len(comparison.runs), 'run')}, {_counted(comparison.estimates[0].counts.requests, 'request')}, "
+        f"{counted(len(comparison.runs), 'run')}, {counted(comparison.estimates[0].counts.requests, 'request')}, "
         f"in the tokens of {terms.model} with a window of {terms.window_tokens:,}. "
         f"USD a million tokens: {prices.miss:g} computed, {prices.hit:g} cached{surcharge}, {prices.output:g} output."
     )
@@ -54,7 +55,7 @@ def caveats(comparison: Comparison) -> Iterator[str]:
                 f"{each.counts.summaries:,} of its summaries, taken to have {settings.summary_tokens:,} tokens each."
             )
     if count := sum(run.results_are_user_messages for run in comparison.runs):
-        yield f"In {_counted(count, 'run')} results are user messages, so results=user was added. Serve with it."
+        yield f"In {counted(count, 'run')} results are user messages, so results=user was added. Serve with it."
     if not comparison.terms.replies_cached:
         yield "Each reply is computed again as part of the next prompt, as in a replay."
     if not comparison.quality:
@@ -63,11 +64,7 @@ def caveats(comparison: Comparison) -> Iterator[str]:
     scored = next(iter(comparison.quality.values()))
     yield (
         f"Loss is a proxy for quality: the nats that a token of the recorded replies needs above full context's "
-        f"{scored.full_nats:.3f}, with a 95% interval. It is measured on {_counted(scored.runs, 'run')}, where the "
+        f"{scored.full_nats:.3f}, with a 95% interval. It is measured on {counted(scored.runs, 'run')}, where the "
         f"policies act on at most {max(each.changed_replies for each in comparison.quality.values()):,} of the "
         f"{scored.replies:,} replies that fit the window."
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

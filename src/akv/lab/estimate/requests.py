@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from akv.agent import CacheOperation, JsonDict, PolicyError, language
-from akv.agent._policy import _wire_fields
+from akv.agent._policy import wire_fields
 from akv.lab.errors import LabError
 from akv.lab.estimate.recording import Recording, Sent, Text, Written
 from akv.lab.policies import Policy, Summarising, trimmed_ids
@@ -72,7 +72,7 @@ class Request:
     @property
     def fields(self) -> JsonDict:
         """`drop_message` and `reposition`, where there are any."""
-        return _wire_fields([each for each in self.stretch.message_operations if each.message_id < self._index])
+        return wire_fields([each for each in self.stretch.message_operations if each.message_id < self._index])
 
     @property
     def prompt_tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +45,6 @@ class Return:
 
 
 Step = Append | Operation | Score | Fork | Return
-Progress = Callable[[int, int], None]  # tokens computed, and tokens to compute
 
 
 def plan(questions: Sequence[Question], done: int = 0) -> Iterator[Step]:

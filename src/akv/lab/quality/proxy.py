@@ -15,7 +15,8 @@ from akv.lab.errors import LabError
 from akv.lab.estimate import Recording, load_renderer, load_window, requests
 from akv.lab.policies import Policy, read_policy
 from akv.lab.quality.intervals import Interval, ratio_over_tasks
-from akv.lab.quality.plan import Progress, Question
+from akv.lab.quality.plan import Question
+from akv.lab.terminal import Progress
 from akv.lab.traces import Run
 from akv.system.cache import History
 

@@ -13,7 +13,8 @@ from transformers.utils import logging
 
 from akv.lab.errors import LabError
 from akv.lab.quality.memory import Memory
-from akv.lab.quality.plan import Append, Fork, Progress, Question, Return, Score, Step, plan
+from akv.lab.quality.plan import Append, Fork, Question, Return, Score, Step, plan
+from akv.lab.terminal import Progress
 from akv.reference import State
 from akv.system.cache import Operation
 

@@ -1,6 +1,5 @@
 """Everything that one command replays: each policy in turn, on all the runs."""
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from akv import __version__
 from akv.agent import JsonDict
 from akv.lab.errors import LabError
-from akv.lab.estimate import Recording
+from akv.lab.estimate import Recording, load_renderer
 from akv.lab.policies import Policy
 from akv.lab.replay.figures import summary_of
 from akv.lab.replay.replay import FORMAT_VERSION, Replay, Setup
@@ -18,7 +17,7 @@ from akv.lab.replay.tables import Tables
 from akv.lab.replay.target import Target
 from akv.lab.terminal import Terminal
 from akv.lab.traces import Run
-from akv.prompt import PromptError, Renderer
+from akv.prompt import Renderer
 
 
 def check_server(target: Target, runs: Sequence[Run], policies: Sequence[Policy]) -> Target:
@@ -33,10 +32,10 @@ def check_server(target: Target, runs: Sequence[Run], policies: Sequence[Policy]
     return target.tried_with_tools() if any(run.tools for run in runs) else target
 
 
-def load_renderer(model: str) -> Renderer:
+def load_tokenizer(model: str) -> Renderer:
     try:
-        return Renderer.load(os.path.expanduser(model))
-    except PromptError as error:
+        return load_renderer(model)
+    except LabError as error:
         reason = str(error).rstrip(".")
         raise LabError(f"{reason}. Name the model's Hugging Face repository or folder with --tokenizer") from error
 

@@ -5,8 +5,6 @@ import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,8 +12,8 @@ from typing import Protocol
 from akv.lab.errors import LabError
 from akv.lab.policies import Policy
 from akv.lab.quality.intervals import Interval
-from akv.lab.quality.plan import Progress
 from akv.lab.quality.proxy import Proxy, load_scorer
+from akv.lab.terminal import progress_on_stderr
 from akv.lab.tune.policy_file import to_toml
 from akv.lab.tune.study import Study
 from akv.lab.tune.workload import Workload
@@ -33,12 +31,12 @@ class Judge(Protocol):
 
 
 class ProxyJudge:
-    def __init__(self, model: str, max_runs: int, bar: Callable[[str], AbstractContextManager[Progress]]) -> None:
-        self._scorer, self._max_runs, self._bar = load_scorer(model), max_runs, bar
+    def __init__(self, model: str, max_runs: int) -> None:
+        self._scorer, self._max_runs = load_scorer(model), max_runs
 
     def loss(self, policy: Policy, workload: Workload) -> Verdict:
         proxy = Proxy(iter(workload.recordings), workload.window_tokens, self._max_runs)
-        with self._bar(policy.name) as progress:
+        with progress_on_stderr(f"tokens scored for {policy.name}") as progress:
             (quality,) = proxy.measure(self._scorer, [policy], progress)
         basis = (
             f"The loss is a proxy: nats a token above full context's {quality.full_nats:.3f}, on {quality.replies:,} "

@@ -1,42 +1,14 @@
 """What `akv tune` prints: each trial as it ends, and then the result on the held-out runs."""
 
 import shlex
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from rich import progress
-from rich.console import Console
-
 from akv.lab.quality.intervals import ratio_over_tasks
-from akv.lab.quality.plan import Progress
-from akv.lab.terminal import Terminal, one_line
+from akv.lab.terminal import Terminal, counted, one_line
 from akv.lab.tune.judges import Judge, Verdict
 from akv.lab.tune.search import BASELINE, PATIENCE_ROUNDS
 from akv.lab.tune.study import Candidate, Refusal, Study
 from akv.lab.tune.workload import Bill, Workload
-
-_LOG_EVERY_S = 30
-
-
-@contextmanager
-def scoring_bar(policy: str) -> Iterator[Progress]:
-    """On stderr: a bar on a terminal, and a line now and then in a log."""
-    console, logged_s = Console(stderr=True), time.monotonic()
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), "tokens scored", progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=None)
-
-        def advance(done: int, total: int) -> None:
-            nonlocal logged_s
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and time.monotonic() - logged_s > _LOG_EVERY_S:
-                logged_s = time.monotonic()
-                print(f"{policy}: {done:,} of {total:,} tokens scored", file=sys.stderr)
-
-        yield advance
 
 
 class Report:
@@ -49,16 +21,16 @@ class Report:
         self._say(f"Searching on {_size(seen)}, and holding out {_size(held_out)}. The budget is {study.budget:g}.")
         if seen.reading.other_runs:
             self._say(
-                f"In {_count(seen.reading.other_runs, 'run')}, results come in another way than in most. A policy "
+                f"In {counted(seen.reading.other_runs, 'run')}, results come in another way than in most. A policy "
                 "knows one way, so tune for one agent at a time."
             )
         if hopeless := [*seen.can_fit, *held_out.can_fit].count(False):
             self._say(
-                f"No policy keeps {_count(hopeless, 'run')} within the window of {seen.window_tokens:,} tokens, so "
+                f"No policy keeps {counted(hopeless, 'run')} within the window of {seen.window_tokens:,} tokens, so "
                 "overflows there count against none."
             )
         if study.candidates:
-            self._say(f"Going on from {_count(study.trials, 'trial')} in {study.path}.")
+            self._say(f"Going on from {counted(study.trials, 'trial')} in {study.path}.")
         print(f"\n{'trial':>5}  {'of full':>7}  {'loss':>8}  {'budget':6}  policy", flush=True)
 
     def tell(self, news: Candidate | Refusal) -> None:
@@ -108,7 +80,7 @@ class Report:
         else:
             self._say(self._on_cost(tuned.name, bills[tuned.name], baseline.name, bills[baseline.name]))
         if overflows := bills[tuned.name].overflowing_runs:
-            self._say(f"It overflows the window in {_count(overflows, 'held-out run')}.")
+            self._say(f"It overflows the window in {counted(overflows, 'held-out run')}.")
         if tuned.name != "full":
             self._say(f"{self._on_quality(verdicts[tuned.name])} {verdicts[tuned.name].basis}")
 
@@ -131,8 +103,4 @@ class Report:
 
 
 def _size(workload: Workload) -> str:
-    return f"{_count(len(workload.recordings), 'run')} of {_count(len(workload.tasks), 'task')}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{counted(len(workload.recordings), 'run')} of {counted(len(workload.tasks), 'task')}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from akv.agent import language
-from akv.agent.language._settings import _tool_names
+from akv.agent.language._settings import read_tool_names
 from akv.agent.language._strings import split_string
 from akv.lab.errors import LabError
 from akv.lab.estimate import Prices, Recording, estimate, stretches
@@ -136,6 +136,6 @@ def split(runs: Sequence[Run], renderer: Renderer, window_tokens: int, prices: P
 def _can_be_kept(name: str) -> bool:
     """A log may hold any text as a tool's name, and `keep_tools` takes plain names only."""
     try:
-        return _tool_names("keep_tools", [name]) == {name}
+        return read_tool_names("keep_tools", [name]) == {name}
     except language.PolicyError:
         return False
