@@ -45,7 +45,11 @@ def serving(arguments: argparse.Namespace) -> Iterator[tuple[Akv, str]]:
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding would leave a core to vLLM's front end, which has little to do
         "OMP_NUM_THREADS": str(arguments.threads),
         "TORCHDYNAMO_DISABLE": "1",  # so that no turn waits for a compiler
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a worker in another process would compete with the engine's polling
+        "OMP_WAIT_POLICY": "PASSIVE",
     }
+    if (openmp := Path(arguments.vllm_python).parents[1] / "lib/libiomp5.so").exists():  # as vLLM's guide advises
+        environment |= {"LD_PRELOAD": str(openmp), "KMP_BLOCKTIME": "1"}
     command = [sys.executable, "-m", "akv", "serve", arguments.model, "--port=0", "--quiet", "--engine=vllm"]
     command += [f"--dtype={arguments.dtype}", f"--vllm-python={arguments.vllm_python}", "--", "--enforce-eager"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as server:

@@ -35,8 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for name in ("akv.requests", "akv.system.engine.footprint"):
         logging.getLogger(name).setLevel(logging.WARNING if arguments.quiet else logging.INFO)
-    # Torch reads this as it is imported. Its spinning threads collapse when an agent's tools want a core.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if engine_of(arguments) == "embedded":  # vLLM would inherit it
+        # Torch reads this as it is imported. Its spinning threads collapse when an agent's tools want a core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if arguments.spill_size and not arguments.spill_dir:
