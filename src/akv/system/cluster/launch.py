@@ -83,8 +83,8 @@ def _check_python(python: str) -> None:
         cause = error.strerror if isinstance(error, OSError) else "it is not Python 3.11 or newer"
         raise ModelError(f"cannot run {python}: {cause}") from error
     if missing := found.stdout.split():
-        packages = {"vllm": f"vllm=={settings.TESTED_VLLM}", "akv": "akv-agent"}
+        packages = {"vllm": f"vllm=={settings.TESTED_VLLM}", "akv": "."}
         raise ModelError(
-            f"{python} lacks {' and '.join(missing)}. Run `pip install {' '.join(map(packages.__getitem__, missing))}` "
-            "there, or name a Python that has both vllm and akv with --vllm-python."
+            f"{python} lacks {' and '.join(missing)}. In a checkout of AKV, run `{python} -m pip install "
+            f"{' '.join(map(packages.__getitem__, missing))}`, or name a Python that has both with --vllm-python."
         )
