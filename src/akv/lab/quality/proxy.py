@@ -139,4 +139,5 @@ def _total(scores: Sequence[tuple[float, bytes]]) -> float:
 def _write_summary(scorer: "Scorer", recording: Recording, messages: list[JsonDict], most_tokens: int) -> str:
     renderer = recording.renderer
     prompt = renderer.render(messages, recording.run.tools, stable=True)
-    return str(renderer.tokenizer.decode(scorer.write(prompt.tokens, most_tokens, renderer.stop_tokens)))
+    summary = scorer.write(prompt.tokens, most_tokens, renderer.stop_tokens)
+    return str(renderer.tokenizer.decode(summary, clean_up_tokenization_spaces=False))
