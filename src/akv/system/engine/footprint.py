@@ -12,6 +12,11 @@ from akv.system.request import ModelError
 
 logger = logging.getLogger(__name__)
 
+IF_TOO_LARGE = (
+    "Use a smaller model, or --engine vllm, which runs on GPUs and keeps weights as they are stored, "
+    "but takes no hybrids or latent attention."
+)
+
 _HEAP_BYTES = 32 << 20  # glibc holds on to smaller copies than this until the whole model is packed
 
 
@@ -58,7 +63,7 @@ def require_room(model: str, config: Any, footprint: Footprint, free_bytes: int,
     if footprint.peak_bytes > free_bytes:
         raise ModelError(
             f"{model} does not fit: its weights take {takes}, but {size_text(free_bytes)} of {where} is free. "
-            "Use a smaller model, or --engine vllm, which runs on GPUs and keeps weights as they are stored."
+            + IF_TOO_LARGE
         )
     logger.info("Loading %s: its weights take %s; %s of %s is free", model, takes, size_text(free_bytes), where)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from akv.system.engine.footprint import size_text
+from akv.system.engine.footprint import IF_TOO_LARGE, size_text
 from akv.system.engine.verdict import Layers, Verdict, Weights
 
 
@@ -30,7 +30,7 @@ def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
         if verdict.fits:
             yield "fits", f"yes: {free}, which leaves room for {room_tokens:,} tokens of cache"
         else:
-            yield "fits", f"NO: {free}. Use a smaller model, or --engine vllm on a machine with GPUs."
+            yield "fits", f"NO: {free}. {IF_TOO_LARGE}"
 
 
 def _layers_text(layers: Layers) -> str:
