@@ -70,6 +70,26 @@ def assert_exact(model, request, updates):
         torch.testing.assert_close(torch.stack([distribution(each) for each in updates]), expected, atol=5e-4, rtol=0)
 
 
+def assert_exact_when_interleaved(model, engine, requests, data):
+    """Each request comes twice, at a random step, and some are cancelled."""
+    updates, cancelled = {}, set()
+    for request in requests * 2:
+        sequence = engine.prepare(request)
+        updates[sequence] = []
+        engine.add(sequence)
+        for _ in range(data.draw(st.sampled_from([0, 1, 3, 20]))):
+            step(engine, updates)
+        if data.draw(st.integers(0, 5)) == 5:
+            engine.cancel(sequence)
+            cancelled.add(sequence)
+    while engine.busy:
+        step(engine, updates)
+
+    for request, (sequence, received) in zip(requests * 2, updates.items(), strict=True):
+        assert sequence in cancelled or len(received) == request.sampling.max_tokens
+        assert_exact(model, request, received)
+
+
 @pytest.mark.parametrize("kernels", ["native", "torch"])
 @pytest.mark.parametrize(
     "example",
@@ -113,23 +133,7 @@ def check_schedule(model, engine, histories, data):
         output_allowance_tokens=data.draw(st.integers(0, 6)),
     )
     engine = replace(engine, scheduler=scheduler)
-
-    updates, cancelled = {}, set()
-    for request in requests * 2:
-        sequence = engine.prepare(request)
-        updates[sequence] = []
-        engine.add(sequence)
-        for _ in range(data.draw(st.sampled_from([0, 1, 3, 20]))):
-            step(engine, updates)
-        if data.draw(st.integers(0, 5)) == 5:
-            engine.cancel(sequence)
-            cancelled.add(sequence)
-    while engine.busy:
-        step(engine, updates)
-
-    for request, (sequence, received) in zip(requests * 2, updates.items(), strict=True):
-        assert sequence in cancelled or len(received) == request.sampling.max_tokens
-        assert_exact(model, request, received)
+    assert_exact_when_interleaved(model, engine, requests, data)
 
 
 def test_replies_that_outgrow_the_cache_together_are_paused_and_stay_exact(load):

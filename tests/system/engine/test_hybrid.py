@@ -16,7 +16,14 @@ from akv.system.engine.cpu import assemble
 from akv.system.engine.scheduler import Scheduler
 from tests.families import EXPERTS, HYBRID, LATENT, RECURRENT
 from tests.schedules import conversations, spell
-from tests.system.engine.test_exactness import assert_exact, distribution, request_for, run_together, step
+from tests.system.engine.test_exactness import (
+    assert_exact,
+    assert_exact_when_interleaved,
+    distribution,
+    request_for,
+    run_together,
+    step,
+)
 from tests.tiny import save_tiny_model, tiny_model
 
 MAMBA = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -96,20 +103,7 @@ def test_any_schedule_is_exact_under_batching_eviction_pauses_and_cancellation(l
         chunk_tokens=data.draw(st.sampled_from([256, 7])),
         output_allowance_tokens=data.draw(st.integers(0, 4)),
     )
-    updates, cancelled = {}, set()
-    for request in requests * 2:
-        engine.add(sequence := engine.prepare(request))
-        updates[sequence] = []
-        for _ in range(data.draw(st.sampled_from([0, 1, 3, 20]))):
-            step(engine, updates)
-        if data.draw(st.integers(0, 5)) == 5:
-            engine.cancel(sequence)
-            cancelled.add(sequence)
-    while engine.busy:
-        step(engine, updates)
-    for request, (sequence, received) in zip(requests * 2, updates.items(), strict=True):
-        assert sequence in cancelled or len(received) == request.sampling.max_tokens
-        assert_exact(model, request, received)
+    assert_exact_when_interleaved(model, engine, requests, data)
 
 
 def test_recurrent_layers_have_seen_what_attention_has_dropped(load):
