@@ -54,6 +54,17 @@ def test_no_kind_of_layer_is_cut_off(odd_layer, depth):
     assert len(shrunk_model(config).model.layers) == depth
 
 
+def test_a_shrunk_models_activations_start_as_a_new_models_do():
+    model = tiny_model("apertus")
+    activation = shrunk_model(model.config).model.layers[0].mlp.act_fn
+    torch.testing.assert_close(activation.state_dict(), type(activation)().state_dict(), check_dtype=False)
+
+
+def test_a_model_whose_attention_is_out_of_reach_is_refused_with_the_reason(tmp_path):
+    config = AutoConfig.for_model("stablelm", hidden_size=64, num_attention_heads=4, num_key_value_heads=4)
+    assert "do not pass extra arguments on to their attention" in check_model(saved(tmp_path, config)).reason
+
+
 def test_the_verdict_is_the_self_checks_and_not_the_names(tmp_path, monkeypatch, capsys):
     folder = saved(tmp_path, tiny_model().config)
     assert main(["check", "model", folder]) == 0

@@ -57,9 +57,11 @@ def _attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    akv_attend: Callable[..., torch.Tensor],
+    akv_attend: Callable[..., torch.Tensor] | None = None,
     scaling: float | None = None,
     **_: object,  # the survey has found what these come to
 ) -> tuple[torch.Tensor, None]:
+    if akv_attend is None:
+        raise ModelError("its layers do not pass extra arguments on to their attention, which is how AKV reaches it")
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return akv_attend(queries, keys, values, scaling or query.shape[-1] ** -0.5)[None].contiguous(), None

@@ -112,6 +112,10 @@ def _random_model(config: Any, dtype: torch.dtype) -> Any:
     with torch.random.fork_rng(devices=[]), _no_progress_bar():
         torch.manual_seed(0)
         model = type(empty).from_pretrained(None, config=config, state_dict=matrices, dtype=dtype, use_kernels=False)
+    for module in model.modules():
+        # Transformers leaves the learned numbers of an activation, such as Apertus's, as it finds them in memory.
+        if type(module).__module__ == "transformers.activations" and module.state_dict():
+            module.load_state_dict(type(module)().state_dict())
     with torch.inference_mode():
         model(torch.tensor([[1]]), use_cache=False)  # so that a failure of the shrinking is not taken for the engine's
     return model
