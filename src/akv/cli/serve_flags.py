@@ -168,7 +168,12 @@ def _add_cache(add: Callable[..., object]) -> None:
 
 def _add_vllm(add: Callable[..., object]) -> None:
     add("--vllm-python", metavar="PATH", help="the Python that has vLLM and AKV installed (default: this one)")
-    add("--store-size", type=_size, metavar="SIZE", help="host memory for the stored cache (default: 4GiB)")
+    add(
+        "--store-size",
+        type=_size,
+        metavar="SIZE",
+        help="host memory for the stored cache (default: 64 windows, within half of what is free)",
+    )
     add("--upstream", type=_url, metavar="URL", help="serve through a running vLLM, or a router in front of many")
     add("--upstream-key", metavar="KEY", help="the upstream's API key (default: $AKV_UPSTREAM_KEY)")
 

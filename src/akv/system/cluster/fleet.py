@@ -52,7 +52,7 @@ class Fleet:
         first, count = self._first, len(self._evicted_tokens)
         shape = f", {count} replicas seen" if count > 1 else ""
         shape += f", tensor parallelism {first.tensor_parallel_size}" if first.tensor_parallel_size > 1 else ""
-        sizes = f"window {self.window:,}; cache {first.cache_tokens:,} tokens; store {first.store_tokens:,} tokens"
+        sizes = f"window {self.window:,}; cache {first.cache_tokens:,} tokens; store {first.store_size}"
         description = f"vLLM {first.vllm_version}{shape}; {first.dtype}; {sizes}"
         return Traits(description, self.window, self.capacity, operations="copied", is_shared=True)
 

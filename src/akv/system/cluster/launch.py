@@ -36,7 +36,7 @@ def own_vllm(
     config, python = _read_config(model), python or sys.executable
     _check_python(python)
     defaults = ["--disable-uvicorn-access-log", *settings.model_flags(config)]
-    flags = [*defaults, *flags, *settings.vllm_flags(store_bytes or settings.DEFAULT_STORE_BYTES)]
+    flags = [*defaults, *flags, *settings.vllm_flags(store_bytes)]
     environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_LOGGING_LEVEL": "WARNING"} if quiet else {})
     if not spans_machines(flags):  # or its processes would listen for one another on every interface
         environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}

@@ -119,6 +119,11 @@ class Handshake:
     akv_version: str
     vllm_version: str
 
+    @property
+    def store_size(self) -> str:
+        gibibytes, windows = self.store_tokens * self.token_bytes / 2**30, self.store_tokens / self.window_tokens
+        return f"{self.store_tokens:,} tokens ({windows:.1f} windows, {gibibytes:.1f} GiB)"
+
 
 @dataclass(frozen=True, slots=True)
 class StoreStats:

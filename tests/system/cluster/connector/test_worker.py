@@ -91,7 +91,7 @@ def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(lay
         Attention(Rotary(), False, layout, dtype)
     ]
     pages = [Pages(module.attn, BLOCK_TOKENS) for module in modules]
-    copier = Copier(list(zip(pages, rotations_of(*modules), strict=True)), BLOCK_TOKENS, 2**16)
+    copier = Copier(list(zip(pages, rotations_of(*modules), strict=True)), BLOCK_TOKENS, 40)
     hidden = torch.randn(20, HIDDEN, generator=torch.Generator().manual_seed(2))
     slots, turns = np.arange(20)[::-1] * 2, np.repeat([-900, 0, -3, 40], 5)
 
@@ -116,7 +116,6 @@ def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(lay
 def test_a_slot_whose_save_did_not_finish_is_not_loaded():
     module = Attention(Rotary())
     copier = Copier([(Pages(module.attn, BLOCK_TOKENS), *rotations_of(module))], BLOCK_TOKENS, 1000)
-    assert (copier.token_bytes, copier.capacity_tokens) == (128, 7)
     copy = Copy(np.array([0]), np.array([3]), np.array([0]))
     copier.save([1], copy)
     copier.load([2], copy)

@@ -16,11 +16,11 @@ _NULL_BLOCK = 0  # stands in a request's table wherever vLLM has freed a block
 
 
 class Copier:
-    def __init__(self, layers: Sequence[tuple[Pages, Rotation]], block_tokens: int, store_bytes: int) -> None:
+    def __init__(self, layers: Sequence[tuple[Pages, Rotation]], block_tokens: int, capacity_tokens: int) -> None:
         self._layers = layers
         self._block_tokens = block_tokens
-        self.token_bytes = sum(pages.width * pages.dtype.itemsize for pages, _ in layers)
-        self.capacity_tokens = store_bytes // self.token_bytes
+        self.capacity_tokens = capacity_tokens
+        # Never written as a whole, so the system gives memory only to the slots that have been used.
         self._stored = [
             torch.empty(self.capacity_tokens, pages.width, dtype=pages.dtype, device="cpu") for pages, _ in layers
         ]

@@ -24,6 +24,7 @@ class Pages:
         self.width: int = self._key_width + layer.num_kv_heads * layer.head_size_v
         cache: Tensor = layer.kv_cache
         self.dtype, self.device = cache.dtype, cache.device
+        self.token_bytes = self.width * cache.dtype.itemsize
         # A kernel's blocks may be smaller than the scheduler's.
         parts, left_over = divmod(block_tokens * self.width, cache[0].numel())
         if left_over or len(cache) % parts or not hasattr(layer.impl, "do_kv_cache_update"):

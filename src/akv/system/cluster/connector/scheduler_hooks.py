@@ -47,7 +47,7 @@ class SchedulerHooks(base.KVConnectorBase_V1):
         if handshake.refusal:
             log.error("AKV will fail every plan: %s", handshake.refusal)
         else:
-            log.info("AKV stores up to %d tokens, of %d bytes each", handshake.store_tokens, handshake.token_bytes)
+            log.info("AKV stores up to %s", handshake.store_size)
         if not vllm.__version__.startswith(settings.TESTED_VLLM):
             log.warning("AKV was tested with vLLM %s, and this is %s", settings.TESTED_VLLM, vllm.__version__)
 

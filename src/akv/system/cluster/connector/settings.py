@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-DEFAULT_STORE_BYTES = 4 * 2**30
 TESTED_VLLM = "0.32.0"
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -12,14 +11,17 @@ _WIDENED_BY_VLLM = ("cohere2", "cohere2_moe")  # their sliding window is one tok
 _RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv_kernel_dim", "conv_L_cache")
 
 
-def vllm_flags(store_bytes: int = DEFAULT_STORE_BYTES) -> list[str]:
-    """`store_bytes` of host memory are taken by each data-parallel rank, and shared by its tensor-parallel ranks."""
+def vllm_flags(store_bytes: int | None = None) -> list[str]:
+    """`store_bytes` of host memory are taken by each data-parallel rank, and shared by its tensor-parallel ranks.
+
+    With None, the connector sizes the store itself.
+    """
     transfer = {
         "kv_connector": "AKVConnector",
         "kv_connector_module_path": "akv.system.cluster.connector.hooks",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "fail",
-        "kv_connector_extra_config": {"store_bytes": store_bytes},
+        "kv_connector_extra_config": {} if store_bytes is None else {"store_bytes": store_bytes},
     }
     # Without `--generation-config vllm`, a model's own sampling defaults would apply to what a request leaves out.
     return ["--kv-transfer-config", json.dumps(transfer), "--generation-config", "vllm"]

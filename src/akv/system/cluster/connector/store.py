@@ -25,7 +25,7 @@ class Store:
         self.positions = np.zeros(capacity_tokens, dtype=np.int32)  # that each slot's keys were computed at
         self.pinned_tokens = self.active_tokens = self.evicted_tokens = 0
         self.resident_tokens = 0  # slots are first used in order, and emptied only to be filled
-        self._handles: Ints = np.arange(capacity_tokens)
+        self._emptied: Ints = np.zeros(capacity_tokens, dtype=np.int64)  # zeros take no memory until they are written
         self._pins = np.zeros(capacity_tokens, dtype=np.int32)
         self._uses = np.zeros(capacity_tokens, dtype=np.int32)  # pins and holds
         self._holds: OrderedDict[SegmentNode, Ints] = OrderedDict()  # by the end of the prompt, oldest first
@@ -89,7 +89,7 @@ class Store:
         self._use(seen)
         self.positions[fresh] = len(seen) + offsets
 
-        handles = self._handles[slots]
+        handles = slots + self._emptied[slots] * self.capacity_tokens
         self._tree.insert(Segment(segment.key, segment.tokens[: len(slots)]), handles)
         stop = min(prompt_tokens, len(slots))
         node = self._tree.insert(Segment(segment.key, segment.tokens[:stop]), handles[:stop])
@@ -102,7 +102,7 @@ class Store:
 
     def forget(self, slots: Ints) -> None:
         """Their contents are lost. They are reused once nothing pins or holds them."""
-        self._handles[slots] += self.capacity_tokens
+        self._emptied[slots] += 1
 
     def check(self) -> None:
         held = np.bincount(np.concatenate([[], *self._holds.values()]).astype(int), minlength=self.capacity_tokens)
@@ -116,7 +116,8 @@ class Store:
         assert (self._queued | (self._uses > 0))[used].all()
 
     def _resident(self, handles: Ints) -> NDArray[np.bool_]:
-        resident: NDArray[np.bool_] = self._handles[handles % self.capacity_tokens] == handles
+        times, slots = np.divmod(handles, self.capacity_tokens)
+        resident: NDArray[np.bool_] = self._emptied[slots] == times
         return resident
 
     def _use(self, slots: Ints) -> None:

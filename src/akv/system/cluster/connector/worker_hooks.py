@@ -12,7 +12,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 
 from akv.system.cache.runs import Ints
-from akv.system.cluster.connector import settings, survey
+from akv.system.cluster.connector import settings, sizing, survey
 from akv.system.cluster.connector.copier import Copier
 from akv.system.cluster.connector.messages import Findings, Losses, Orders
 from akv.system.cluster.connector.pages import Pages
@@ -106,16 +106,27 @@ class WorkerHooks(base.KVConnectorBase_V1):
         layers = {name: layer for name, layer in self._layers.items() if layer.kv_sharing_target_layer_name is None}
         if kinds := {str(layer.kv_cache.dtype) for layer in layers.values()} - {str(model.dtype)}:
             raise ModelError(f"keys in a cache of {kinds.pop()} cannot be turned exactly")
-        store_bytes = self._kv_transfer_config.get_from_extra_config("store_bytes", settings.DEFAULT_STORE_BYTES)
-        if type(store_bytes) is not int or store_bytes < 0:
-            raise ModelError(f"store_bytes must be a number of bytes, and is {store_bytes!r}")
 
         rotations = survey.rotations_of(layers, self._parents, model.get_hidden_size(), model.max_model_len)
         pages = [Pages(layer, self._block_tokens) for layer in layers.values()]
-        rank_bytes = store_bytes // config.parallel_config.tensor_parallel_size
-        copier = self._copier = Copier(list(zip(pages, rotations, strict=True)), self._block_tokens, rank_bytes)
-        if not copier.capacity_tokens:
-            raise ModelError(f"a store of {store_bytes} bytes has no room for one token")
+        token_bytes = sum(each.token_bytes for each in pages)
+        capacity_tokens = self._capacity_tokens(token_bytes, model.max_model_len)
+        self._copier = Copier(list(zip(pages, rotations, strict=True)), self._block_tokens, capacity_tokens)
         windows = tuple(sorted({layer.sliding_window for layer in self._layers.values()} - {None}))
         weights = survey.weights_sample(layers.values(), self._parents)
-        return Findings(None, copier.capacity_tokens, copier.token_bytes, windows, weights)
+        return Findings(None, capacity_tokens, token_bytes, windows, weights)
+
+    def _capacity_tokens(self, token_bytes: int, window_tokens: int) -> int:
+        parallel = self._vllm_config.parallel_config
+        store_bytes = self._kv_transfer_config.get_from_extra_config("store_bytes", None)
+        if store_bytes is None:
+            tokens = sizing.default_tokens(
+                window_tokens, token_bytes, sizing.room_of_a_worker(parallel.local_world_size)
+            )
+        elif type(store_bytes) is int and store_bytes >= 0:
+            tokens = store_bytes // parallel.tensor_parallel_size // token_bytes
+        else:
+            raise ModelError(f"store_bytes must be a number of bytes, and is {store_bytes!r}")
+        if not tokens:
+            raise ModelError(f"its store has no room for one token, of {token_bytes} bytes on each rank")
+        return tokens
