@@ -49,6 +49,21 @@ def test_where_an_operation_has_a_cost_much_goes_at_once(tmp_path, operations, m
     assert not any(answer.operations for answer in answers) or operations == "copied"
 
 
+@pytest.mark.parametrize("is_echoed", [True, False])
+def test_an_operation_that_copies_comes_before_all_that_has_yet_to_be_computed(tmp_path, is_echoed):
+    with contextlib.closing(Rig(tmp_path, traits={"operations": "copied"})) as rig:
+        messages, answers = [user("Read.")], []
+        while not (answers and answers[-1].operations):
+            answers.append(rig.ask(messages, "Go on.", cache_explain=True))
+            reply = answers[-1].message if is_echoed else DONE
+            messages += [reply, user(file_text(len(answers)))]
+        before, last = answers[-2:]
+        between = rig.renderer.tokenizer.decode(last.tokens[len(before.tokens) : last.operations[0].index])
+        assert between.startswith("Go on.") if is_echoed else between == ""
+        assert "user" not in between
+        rig.assert_exact(last)
+
+
 def test_users_words_outlast_every_result_and_reply(rig):
     messages = [user("hi"), DONE, user("The ticket is ZX-4471."), *files(8), DONE, user("Go on."), *files(8, 8)]
     for count in (len(messages) - 10, len(messages)):

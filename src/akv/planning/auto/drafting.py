@@ -43,6 +43,7 @@ class Draft:
     reply: list[int] | None = None  # in place of the rendered reply
     unseen: Span = (0, 0)  # of that, to be dropped at once
     shown_letters: Mapping[int, int] = field(default_factory=dict)  # of the messages that were cut
+    is_generated: bool = False  # its reply has the tokens that the engine chose
 
     @cached_property
     def prompt(self) -> Prompt:
@@ -102,12 +103,12 @@ class Draft:
         while start and (rendered[start - 1] in marks or vocabulary.token_bytes(rendered[start - 1]).isspace()):
             start -= 1
         if len(tokens) >= start and rendered[: len(tokens)] == tokens:
-            return self
+            return replace(self, is_generated=True)
         start = next((index for index in range(start, len(rendered)) if rendered[index] in marks), start)
         last = next((token for token in reversed(tokens) if not vocabulary.token_bytes(token).isspace()), None)
         if last in marks and last in rendered[start:]:  # such as the one that closes its calls
             start = rendered.index(last, start) + 1
-        return replace(self, reply=tokens + rendered[start:], unseen=(unseen[0], unseen[1]))
+        return replace(self, reply=tokens + rendered[start:], unseen=(unseen[0], unseen[1]), is_generated=True)
 
     def without_reply(self) -> Self:
         """Its results still need the names of its calls. A marker inside a call would be copied into real files."""

@@ -147,11 +147,19 @@ class Grower:
         elif any(draft.unseen):
             lineage.disown([(base + draft.unseen[0], base + draft.unseen[1])])
         lineage.opening_start = base + max(draft.ends.values())
+        lineage.operate(base + max(self._tokens_before_operation(draft, in_cache, was_hiding), 0))
+
+    def _tokens_before_operation(self, draft: Draft, in_cache: int, was_hiding: bool) -> int:
+        """Of the round. A reply that was generated here has entries as far as the engine's room."""
+        traits, ends = self._traits, draft.ends.values()
+        reply_tokens = min(min(ends), traits.room_tokens - in_cache - 1)
+        if traits.operations == "copied":
+            # As early as can be: less is copied, and what is new is computed in one go, among fewer entries. Servers
+            # that share a cache must agree, and only one of them has heard the reply.
+            return reply_tokens if draft.is_generated or traits.is_shared else 0
         # As late as the window allows, so that an edit of the new messages leaves the cache before it as it is. What
-        # the client has taken back goes first. A reply that was generated here has entries as far as the engine's room.
-        at_least = min(draft.ends[first], self._traits.room_tokens - in_cache - 1)
-        at_most = at_least if was_hiding else min(lineage.opening_start - base, self.window - in_cache - 1)
-        lineage.operate(base + max(at_least, at_most, 0))
+        # the client has taken back goes first.
+        return reply_tokens if was_hiding else max(reply_tokens, min(max(ends), self.window - in_cache - 1))
 
     def _draft(self, lineage: Lineage, first: int, indices: list[int]) -> Draft:
         sent = self._sent
