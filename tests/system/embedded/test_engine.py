@@ -1,11 +1,9 @@
 from contextlib import closing
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import pytest
 
 from akv.system.contract import Request, Sampling
-from akv.system.embedded import engine as embedded
 from akv.system.embedded.engine import EmbeddedEngine
 from tests.support.engines import collect, submit
 from tests.support.hashing import hash_engine, request_of
@@ -29,16 +27,7 @@ def test_a_dead_engine_fails_its_requests_and_takes_no_more(engine, monkeypatch)
     worker.close()
 
 
-@pytest.mark.parametrize(("step_s", "steps_at_delivery"), [(0.015, [1, 4, 4, 4, 7, 7, 7, 8]), (0.05, range(1, 9))])
-def test_quick_steps_deliver_together_but_the_first_and_last_tokens_never_wait(monkeypatch, step_s, steps_at_delivery):
-    loop, outcomes = hash_engine(64), SimpleQueue()
-    monkeypatch.setattr(embedded, "time", SimpleNamespace(monotonic=lambda: loop.forward.computed_tokens * step_s))
-    with closing(EmbeddedEngine(loop)) as worker:
-        worker.submit(request_of([5], max_tokens=8), lambda _: outcomes.put(loop.forward.computed_tokens))
-        assert [outcomes.get(timeout=60) for _ in range(8)] == list(steps_at_delivery)
-
-
-def test_a_listener_that_fails_amid_tokens_that_came_together_ends_its_request_alone():
+def test_a_listener_that_fails_ends_its_request_alone():
     heard = []
     with closing(EmbeddedEngine(hash_engine(64))) as worker:
         worker.submit(request_of([5], max_tokens=8), lambda update: heard.append(update) or 1 / (len(heard) - 2))

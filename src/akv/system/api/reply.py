@@ -1,4 +1,4 @@
-"""One reply in the making: the engine's tokens, carried to the event loop and parsed."""
+"""One reply in the making: the engine's tokens, parsed as they come."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,7 @@ from akv.prompt import Message, PromptError, Vocabulary
 from akv.prompt.replies import Delta, ReasoningDelta, ReplyParser, TextDelta, WholeCall
 from akv.system.api.dialects.transcript import ChatRequest
 from akv.system.api.errors import ApiError
+from akv.system.api.updates import Updates
 from akv.system.contract import Engine, Miss, Request, TooCostlyError, UnavailableError, UnsupportedError, Update, Usage
 
 _logger = logging.getLogger(__name__)
@@ -68,9 +69,7 @@ class Reply:
         self._is_cancelled = False
         self._parser = parser
         self._vocabulary = vocabulary
-        self._loop = loop
-        self._updates: asyncio.Queue[Update | BaseException] = asyncio.Queue()
-        self._arrived, self._is_waking = deque[Update | BaseException](), False  # on their way to that queue
+        self._updates = Updates(loop)
         self._submit(plan)
 
     def cancel(self) -> None:
@@ -85,13 +84,13 @@ class Reply:
     @property
     def has_news(self) -> bool:
         """Whether `next_piece` would not have to wait for the engine."""
-        return not self._updates.empty()
+        return not self._updates.ready.empty()
 
     async def next_piece(self, timeout_s: float | None = None) -> ReplyPiece | None:
         """None if no token comes in time."""
         try:
             async with contextlib.nullcontext() if self.has_news else asyncio.timeout(timeout_s):
-                update = await self._updates.get()
+                update = await self._updates.ready.get()
         except TimeoutError:
             return None
         if isinstance(update, TooCostlyError) and (rebuild := self.plan.rebuild):
@@ -116,7 +115,7 @@ class Reply:
     def abort(self, error: ApiError) -> None:
         """Stops the work, and raises `error` to the reader."""
         self.cancel()
-        self._deliver(error)
+        self._updates.put(error)
 
     @property
     def stop_string(self) -> str | None:
@@ -169,7 +168,7 @@ class Reply:
             hear_progress=lambda done, whole: progress.append((done, whole)),
         )
         try:
-            self._cancel = self._engine.submit(request, self._deliver)
+            self._cancel = self._engine.submit(request, self._updates.put)
         except UnsupportedError:
             if not plan.rebuild:
                 raise
@@ -181,18 +180,6 @@ class Reply:
         index = self.missed_message = self.plan.message_at(miss.index)
         message = None if index is None else self._asked.transcript.own_index(index)
         return {"reason": miss.reason, "message": message, "token": miss.index}
-
-    def _deliver(self, update: Update | BaseException) -> None:
-        self._arrived.append(update)
-        if not self._is_waking:  # updates that come together wake the loop once
-            self._is_waking = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                self._loop.call_soon_threadsafe(self._take_arrived)
-
-    def _take_arrived(self) -> None:
-        self._is_waking = False
-        while self._arrived:
-            self._updates.put_nowait(self._arrived.popleft())
 
     def _piece(self, update: Update) -> ReplyPiece:
         self.usage = update.usage

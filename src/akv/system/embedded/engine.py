@@ -2,19 +2,16 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from akv.system.contract import Deliver, Request, Stats, Update
 from akv.system.embedded.loop import Loop
-from akv.system.embedded.scheduler import Outcome, Sequence
+from akv.system.embedded.scheduler import Sequence
 
 logger = logging.getLogger(__name__)
 
 _STOPPED = "the engine has stopped"
-# Each delivery wakes a listener and its client, which take a core from the next step. So quick steps deliver together.
-_MOST_HELD_S = 0.04
 
 
 class EmbeddedEngine:
@@ -23,8 +20,6 @@ class EmbeddedEngine:
         self.traits = loop.traits
         self._loop = loop
         self._listeners: dict[Sequence, Deliver] = {}
-        self._held: list[Outcome] = []  # not yet delivered
-        self._held_since_s = 0.0
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps
         self._arriving = 0  # requests in the inbox
         self._lock = threading.Lock()  # so that no request enters the inbox after its last reading
@@ -79,35 +74,19 @@ class EmbeddedEngine:
                 try:
                     task = self._inbox.get(timeout=self._loop.rest_s)
                 except Empty:
-                    self._step()
+                    for sequence, outcome in self._loop.step():
+                        if sequence in self._listeners:  # or its listener failed on an earlier token
+                            self._deliver(sequence, outcome)
                 else:
-                    self._deliver_held()
                     task()
             self._loop.close()  # not after a death, when the books may be wrong
         except Exception:
             logger.exception("The engine has died")
             self._stop()
-        self._deliver_held()
         while not self._inbox.empty():
             self._inbox.get()()
         for sequence in list(self._listeners):
             self._deliver(sequence, RuntimeError(_STOPPED))
-
-    def _step(self) -> None:
-        """Holds only tokens from the middle of replies, and only while the next step is likely to be as quick."""
-        started_s = time.monotonic()
-        outcomes, now_s = self._loop.step(), time.monotonic()
-        self._held_since_s = self._held_since_s if self._held else now_s
-        self._held += outcomes
-        is_due = (now_s - self._held_since_s) + (now_s - started_s) >= _MOST_HELD_S
-        if is_due or not self._loop.scheduler.only_decodes or not all(map(_is_midway, outcomes)):
-            self._deliver_held()
-
-    def _deliver_held(self) -> None:
-        held, self._held = self._held, []
-        for sequence, outcome in held:
-            if sequence in self._listeners:  # or its listener failed on an earlier token
-                self._deliver(sequence, outcome)
 
     def _stop(self) -> None:
         with self._lock:
@@ -126,8 +105,3 @@ class EmbeddedEngine:
             if isinstance(outcome, Update) and not outcome.finish_reason:
                 return
         self._cancel(sequence)
-
-
-def _is_midway(outcome: Outcome) -> bool:
-    sequence, update = outcome
-    return isinstance(update, Update) and not update.finish_reason and len(sequence.generation.reply) > 1

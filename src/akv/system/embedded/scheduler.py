@@ -75,11 +75,6 @@ class Scheduler:
         self._refused: Sequence | None = None
         self._waits: dict[Sequence, Wait] = {}
 
-    @property
-    def only_decodes(self) -> bool:
-        """Whether the next step has replies, and no prompt."""
-        return bool(self.running) and not any(lease.in_prefill for lease in self.running.values())
-
     def next_batch(self) -> list[Work]:
         self._use_disk()
         batch = []
