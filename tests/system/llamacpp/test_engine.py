@@ -117,8 +117,7 @@ def test_a_full_disk_gives_a_clear_error_or_a_rebuild_and_later_heals(dense, mon
         folder, new_file = engine.launched.folder, engine.launched.folder.new_file
 
         def on_a_full_disk(*suffix):
-            (file := new_file(*suffix)).path.unlink()
-            file.path.symlink_to("/dev/full")
+            (file := new_file(*suffix)).path.symlink_to("/dev/full")
             return file
 
         usage_of(engine, model, TOKENS[:100], FIRST)

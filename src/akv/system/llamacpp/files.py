@@ -69,15 +69,13 @@ class SlotFolder:
         self._trim()
 
     def new_file(self, suffix: str = ".slot") -> OwnedFile:
-        """Empty, and this user's alone. Raises `OSError`."""
+        """Only a name, since ext4 sends a file straight to the disk if it is written over another. Raises `OSError`."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = self._own(f"{self._prefix}{secrets.token_hex(8)}{suffix}")
-        file.path.touch(0o600, exist_ok=False)
-        return file
+        return self._own(f"{self._prefix}{secrets.token_hex(8)}{suffix}")
 
     def seal(self, file: OwnedFile) -> None:
         """Its checksum is taken in the background."""
-        file.checksum = self.pool.submit(_checksum, file.path)
+        file.checksum = self.pool.submit(_sealed, file.path)
 
     def keep(self, file: OwnedFile, contents: Contents, rewinds: bool, is_fork: bool = False) -> None:
         """It takes the place of earlier states of its conversation, but for a few that it cannot go back to."""
@@ -172,7 +170,7 @@ class SlotFolder:
 
     def _describe(self, saved: Saved) -> int:
         """The file's checksum. Without its description a file is never used after a restart."""
-        checksum, contents = _checksum(saved.file.path), saved.contents
+        checksum, contents = _sealed(saved.file.path), saved.contents
         if self.is_lasting:
             origins, history = contents.origins, contents.history
             fields = [
@@ -201,6 +199,12 @@ class SlotFolder:
 
 def _names(saved: Saved) -> list[str]:
     return [file.path.name for file in (saved.file, saved.contents.origins) if file]
+
+
+def _sealed(path: Path) -> int:
+    """Makes it this user's alone, as the folder is, and gives its checksum."""
+    path.chmod(0o600)
+    return _checksum(path)
 
 
 def _checksum(path: Path) -> int:
