@@ -14,6 +14,7 @@ import numpy as np
 from akv.system.cache import History
 from akv.system.cluster.engine import VllmEngine
 from akv.system.cluster.launch import running_vllm
+from akv.system.cluster.meeting import Expectation
 from akv.system.cluster.protocol import config_digest
 from akv.system.cluster.upstream import Upstream
 from akv.system.embedded.engine import EmbeddedEngine
@@ -52,6 +53,12 @@ def embedded(folder, **settings):
     yield Rig(start, partial(reference, tiny_model(**settings)), TOLERANCE, 2 * CACHE_TOKENS)
 
 
+def engine_on_fake(server, stop_tokens=(), **expected):
+    """To be used in a `with`."""
+    expectation = Expectation(config_digest(CONFIG), **expected)
+    return contextlib.closing(VllmEngine(Upstream(server.url), expectation, stop_tokens))
+
+
 @contextlib.contextmanager
 def on_fake_vllm(_):
     def rows(tokens, operations, reply):
@@ -60,9 +67,7 @@ def on_fake_vllm(_):
 
     with fake_vllm.serving() as server:
         server.reset(Replica(CACHE_TOKENS, window_tokens=WINDOW))
-        yield Rig(
-            lambda: contextlib.closing(VllmEngine(Upstream(server.url), config_digest(CONFIG), STOP_TOKENS)), rows, 1e-9
-        )
+        yield Rig(partial(engine_on_fake, server, STOP_TOKENS), rows, 1e-9)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,10 @@ from socketserver import ThreadingTCPServer
 
 import numpy as np
 
-from akv.system.cluster.protocol import RECEIPT, Probe, config_digest, read_request
-from tests.support.replica import MissError, Replica
+from akv.system.cluster.protocol import RECEIPT, SALT_PREFIX, Probe, config_digest, read_request
+from tests.support.replica import Literal, MissError, Replica, choose
+
+BLOCK_TOKENS = 4
 
 
 class FakeVllm(ThreadingTCPServer):
@@ -31,8 +33,12 @@ class FakeVllm(ThreadingTCPServer):
         self.lock = threading.RLock()
         self.reset()
 
-    def reset(self, *replicas, key=None, are_ranks=False):
-        """A replica that is None lacks the connector. Ranks go by their own header, and without it take turns."""
+    def reset(self, *replicas, key=None, are_ranks=False, drafts=False, loses=()):
+        """A replica that is None lacks the connector. Ranks go by their own header, and without it take turns.
+
+        `loses` are fields that the router leaves out.
+        """
+        self.drafts, self.loses, self.prefixes = drafts, loses, set()
         self.replicas, self.key, self.are_ranks = list(replicas) or [Replica()], key, are_ranks
         self.bodies, self.is_down, self.aborted = [], False, threading.Event()
         self.before_request = lambda body: None
@@ -64,10 +70,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self._answer(503 if self.server.is_down else 200, {})
+        """As vllm-router, which is not healthy if any replica is dead."""
+        is_down = self.server.is_down or (self.path == "/health" and "dead" in self.server.replicas)
+        self._answer(503 if is_down else 200, {"data": [{"id": "maker/model", "max_model_len": 2048}]})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = {name: value for name, value in body.items() if name not in server.loses}
         server.bodies.append(body)
         server.before_request(body)
         number = zlib.crc32(self.headers["X-Session-ID"].encode()) % len(server.replicas)
@@ -79,7 +88,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(502, {})
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self._answer(401, {"error": "Unauthorized"})
-        replica, message = server.replicas[number], read_request(body["kv_transfer_params"])
+        if body.get("cache_salt") == "" or (server.drafts and (body.get("logit_bias") or body.get("min_p"))):
+            return self._answer(400, {"error": {"message": "not supported"}})
+        replica, params = server.replicas[number], body.get("kv_transfer_params")
+        if not params and not body.get("stream"):
+            tokens = list(body["prompt"].encode()) if isinstance(body["prompt"], str) else body["prompt"]
+            return self._answer(200, {"choices": [{"prompt_token_ids": tokens}], "system_fingerprint": "vllm-0.0-1f"})
+        message = read_request(params) if params else None
         if isinstance(message, Probe):
             with server.lock:
                 params = replica and replica.ledger.report(message).params()
@@ -89,20 +104,41 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         try:
             with server.lock:
-                last = self._generate(replica, message, body) if replica else _event(0, None, body, "length", None)
+                if replica and message:
+                    last = self._generate(replica.generate(message, body), message.max_tokens, body, f"{RECEIPT}0")
+                else:
+                    last = self._generate_plainly(number, body)
         except MissError:
             last = {"error": {"message": "Internal server error", "code": 500}}
         self._send(last)
         self._chunk(b"data: [DONE]\n\n")
         self._chunk(b"")
 
-    def _generate(self, replica, plan, body):
+    def _generate_plainly(self, number, body):
+        """With a prefix cache of whole blocks."""
+
+        def tokens():
+            state, random, output = Literal(), np.random.default_rng(body.get("seed")), []
+            while True:
+                logprobs = state.append(output[-1:] or prompt)
+                output.append(choose(logprobs, body, random, prompt, output))
+                yield output[-1], logprobs
+
+        prompt, salt, known = body["prompt"], body.get("cache_salt", ""), self.server.prefixes
+        assert "kv_transfer_params" in body or not salt.startswith(SALT_PREFIX)
+        prefixes = {(number, salt, *prompt[:stop]) for stop in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)}
+        details = {"cached_tokens": BLOCK_TOKENS * len(prefixes & known)}
+        known |= prefixes
+        self._send(self._generate(tokens(), body["max_tokens"], body, None))
+        return {"choices": [], "usage": {"prompt_tokens_details": details}}
+
+    def _generate(self, tokens, max_tokens, body, receipt):
         """Returns the last event, which is sent once the entries are in the store."""
-        with contextlib.closing(replica.generate(plan, body)) as tokens:
+        with contextlib.closing(tokens):
             for number, (token, logprobs) in enumerate(tokens):
                 self.server.before_token(number)
-                if token in body.get("stop_token_ids", ()) or number + 1 == plan.max_tokens:
-                    return _event(token, logprobs, body, "stop", f"{RECEIPT}0")
+                if token in body.get("stop_token_ids", ()) or number + 1 == max_tokens:
+                    return _event(token, logprobs, body, "stop", receipt)
                 with contextlib.suppress(BlockingIOError):
                     if not self.connection.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK):
                         self.server.aborted.set()
@@ -139,5 +175,5 @@ def main():
         sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     server = FakeVllm(flags[-1].removeprefix("--uds="))
     config = config_digest(json.loads(Path(model, "config.json").read_bytes()))
-    server.reset(Replica(config=config), key=os.environ["VLLM_API_KEY"])
+    server.reset(Replica(config=config) if "AKVConnector" in str(flags) else None, key=os.environ["VLLM_API_KEY"])
     server.serve_forever()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -34,6 +35,11 @@ class Vllm:
     process: subprocess.Popen
     log: Path
 
+    def counter(self, name, labels=""):
+        """Of its metrics, over the series that have these labels."""
+        metrics = httpx.get(f"{self.url}/metrics", trust_env=False).text
+        return sum(map(float, re.findall(rf"^vllm:{name}{{.*{labels}.*}} (.*)", metrics, re.MULTILINE)))
+
     def kill(self):
         """With its engine and workers, and no warning."""
         with contextlib.suppress(ProcessLookupError):
@@ -65,6 +71,27 @@ def started(model, *flags, log, store_bytes=2**28, port=0, env=None):
         yield vllm
     finally:
         vllm.kill()
+
+
+@contextlib.contextmanager
+def routing(*flags):
+    """vllm-router, hashing. Yields its address."""
+    port, metrics_port = free_ports(2)
+    command = [PYTHON.with_name("vllm-router"), "--host=127.0.0.1", f"--port={port}", "--log-level=error"]
+    command += [f"--prometheus-port={metrics_port}", "--policy=consistent_hash", *flags]
+    with subprocess.Popen(command) as router:
+        try:
+            while not _healthy(url := f"http://127.0.0.1:{port}"):
+                assert router.poll() is None
+                time.sleep(0.2)
+            yield url
+        finally:
+            router.kill()
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def _errors_in(log):

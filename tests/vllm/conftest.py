@@ -20,3 +20,9 @@ def vllm_environment():
 def start_vllm(vllm_python, tmp_path_factory):
     """`with start_vllm(model, *flags) as vllm`."""
     return lambda *words, **options: real_vllm.started(*words, log=tmp_path_factory.mktemp("vllm") / "log", **options)
+
+
+@pytest.fixture(scope="session")
+def start_router(vllm_python):
+    """`with start_router(*flags) as url`."""
+    return real_vllm.routing

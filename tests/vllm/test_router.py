@@ -2,13 +2,10 @@
 
 import contextlib
 import json
-import re
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.support.tiny import save_tiny_model
@@ -25,39 +22,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def start_router(vllm_python):
-    @contextlib.contextmanager
-    def start(*replicas):
-        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-            port, metrics_port = one.getsockname()[1], other.getsockname()[1]
-        command = [vllm_python.with_name("vllm-router"), "--host=127.0.0.1", f"--port={port}", "--log-level=error"]
-        command += [f"--prometheus-port={metrics_port}", "--policy=consistent_hash"]
-        with subprocess.Popen([*command, "--worker-urls", *(replica.url for replica in replicas)]) as router:
-            try:
-                while not _answers(url := f"http://127.0.0.1:{port}"):
-                    assert router.poll() is None
-                    time.sleep(0.2)
-                yield url
-            finally:
-                router.kill()
-
-    return start
-
-
-def _answers(url):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-
-
-@pytest.fixture(scope="module")
 def survivor(start_vllm, folder):
     with start_vllm(folder, f"--api-key={KEY}") as vllm:
         yield vllm
-
-
-def counter(replica, name):
-    metrics = httpx.get(f"{replica.url}/metrics", trust_env=False).text
-    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (.*)", metrics, re.MULTILINE)))
 
 
 def turn_of(agent, turn, **fields):
@@ -98,7 +65,7 @@ def test_each_agent_keeps_its_cache_and_a_replicas_death_changes_no_answer(
             "--port=0",
             "--quiet",
             "--upstream",
-            stack.enter_context(start_router(survivor, victim)),
+            stack.enter_context(start_router("--worker-urls", survivor.url, victim.url)),
         ]
         client, line = stack.enter_context(serving(command, vllm_environment | {"AKV_UPSTREAM_KEY": KEY}))
         embedded = stack.enter_context(connect(stack.enter_context(serve(folder, "--dtype=float32"))[0]))
@@ -110,9 +77,9 @@ def test_each_agent_keeps_its_cache_and_a_replicas_death_changes_no_answer(
         assert take_turn(1) == take_turn(2) == take_turn(3) == [0] * AGENTS
 
         def is_on_victim(agent):
-            before = counter(victim, "prompt_tokens_total")
+            before = victim.counter("prompt_tokens_total")
             complete(client, **turn_of(agent, 3))
-            return counter(victim, "prompt_tokens_total") > before
+            return victim.counter("prompt_tokens_total") > before
 
         placed = [is_on_victim(agent) for agent in range(AGENTS)]
         assert set(placed) == {True, False}
@@ -134,20 +101,20 @@ def test_each_agent_keeps_its_cache_and_a_replicas_death_changes_no_answer(
 
 def test_a_client_that_leaves_ends_its_reply_in_vllm(survivor, start_router, folder):
     with (
-        start_router(survivor) as url,
+        start_router("--worker-urls", survivor.url) as url,
         serving([*SERVE, folder, "--port=0", "--quiet", "--upstream", url, "--upstream-key", KEY]) as (client, _),
     ):
-        before = counter(survivor, "generation_tokens_total")
+        before = survivor.counter("generation_tokens_total")
         with open_request(client, stream=True, ignore_eos=True, max_tokens=1900) as connection:
             read_until(connection, b"data: ")
         count = None
-        while count != (count := counter(survivor, "generation_tokens_total")):
+        while count != (count := survivor.counter("generation_tokens_total")):
             time.sleep(2)
         assert 0 < count - before < 1900
 
 
 def test_a_replica_without_the_connector_stops_the_start(survivor, start_vllm, start_router, folder):
-    with start_vllm(folder, store_bytes=None) as plain, start_router(survivor, plain) as url:
+    with start_vllm(folder, store_bytes=None) as plain, start_router("--worker-urls", survivor.url, plain.url) as url:
         command = [*SERVE, folder, "--port=0", "--upstream", url, "--upstream-key", KEY]
         refused = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (refused.returncode, refused.stdout) == (1, "")

@@ -121,7 +121,9 @@ def _prepare(
         if engine == "embedded":
             suggest_llamacpp(arguments.model)
         renderer = Renderer.load(arguments.model, arguments.date)
-        return renderer, partial(_embedded if engine == "embedded" else _on_vllm, arguments)
+        return renderer, partial(_embedded, arguments) if engine == "embedded" else partial(
+            _on_vllm, arguments, renderer
+        )
 
     from akv.prompt.tokens.borrowed import agreeing_tokenizer
     from akv.system.llamacpp.engine import LlamaEngine
@@ -169,14 +171,14 @@ def _embedded(arguments: argparse.Namespace, stop_tokens: list[int]) -> Iterator
 
 
 @contextlib.contextmanager
-def _on_vllm(arguments: argparse.Namespace, stop_tokens: list[int]) -> Iterator["Engine"]:
+def _on_vllm(arguments: argparse.Namespace, renderer: "Renderer", stop_tokens: list[int]) -> Iterator["Engine"]:
     from akv.system.cluster.launch import own_vllm, running_vllm
 
     if arguments.upstream:
         key = (arguments.upstream_key or os.environ.get("AKV_UPSTREAM_KEY", "")).strip()
         if not (key.isascii() and key.isprintable()):
             raise UserError("the upstream's key has a character that a header cannot carry")
-        starting = running_vllm(arguments.model, stop_tokens, arguments.upstream, key)
+        starting = running_vllm(arguments.model, stop_tokens, arguments.upstream, key, renderer.vocabulary.token_bytes)
     else:
         flags = [*([f"--dtype={arguments.dtype}"] if arguments.dtype else []), *(arguments.engine_flags or ())]
         python, size = arguments.vllm_python, arguments.store_size

@@ -1,6 +1,6 @@
 """The engine's contract over HTTP, against an upstream that evicts, dies and is badly set up."""
 
-import contextlib
+import asyncio
 import itertools
 import threading
 import time
@@ -10,31 +10,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from akv.system.cluster import enforcing
 from akv.system.cluster import engine as worker_module
-from akv.system.cluster.engine import VllmEngine
-from akv.system.cluster.protocol import config_digest
 from akv.system.cluster.upstream import Upstream
 from akv.system.contract import ModelError, Request, Sampling, TooLongError, UnavailableError, UnsupportedError
 from tests.support.blindness import expect
 from tests.support.engines import Multiples, collect, said, submit
-from tests.support.replica import CONFIG, Literal, Replica
+from tests.support.replica import Literal, Replica
 from tests.support.schedules import conversations, execute, spell
 
 TOKENS, OPERATIONS = spell("A B C D, drop C, E F, drop A, reposition, G")
-
-
-@pytest.fixture
-def start(fake):
-    """`start(*replicas)` gives a worker on them."""
-    with contextlib.ExitStack() as stack:
-
-        def start(*replicas, stop_tokens=(), **settings):
-            fake.reset(*replicas, **settings)
-            worker = VllmEngine(Upstream(fake.url), config_digest(CONFIG), stop_tokens)
-            fake.bodies.clear()
-            return stack.enter_context(contextlib.closing(worker))
-
-        yield start
 
 
 def ask(worker, tokens=TOKENS, operations=OPERATIONS, guide=None, conversation="one", **sampling):
@@ -52,6 +37,14 @@ def literal_rows(reply, tokens=TOKENS, operations=OPERATIONS):
 
 def is_plan(body):
     return "plan" in body["kv_transfer_params"]["akv"]
+
+
+async def is_healthy(url):
+    upstream = Upstream(url)
+    try:
+        return await upstream.is_healthy()
+    finally:
+        await upstream.close()
 
 
 def die_at(fake, *moments):
@@ -217,8 +210,9 @@ def test_one_unfit_replica_stops_the_start_or_if_it_comes_later_answers_nothing(
     assert reason in caplog.text
 
 
-def test_a_dead_replica_does_not_stop_the_start_unless_all_are(start):
+def test_a_dead_replica_does_not_stop_the_start_unless_all_are(fake, start):
     assert "2 replicas seen" in start("dead", Replica(), "dead", Replica()).traits.description
+    assert asyncio.run(is_healthy(fake.url))
     with pytest.raises(ModelError, match="it answered 502"):
         start("dead")
 
@@ -257,3 +251,14 @@ def test_penalties_give_one_reply_however_often_the_replica_dies(fake, start, pr
     whole = said(ask(worker, **fields))
     die_at(fake, 12, 30)
     assert said(ask(worker, **fields)) == whole
+
+
+@pytest.mark.parametrize("replica", [Replica, lambda: None], ids=["connector", "none"])
+def test_a_vllm_that_drafts_is_sent_no_biases_and_still_enforces(start, monkeypatch, replica):
+    monkeypatch.setattr(enforcing, "MOST_LISTED", 100)
+    wanted = said(ask(start(replica()), operations=(), guide=Multiples(2)))
+    worker = start(replica(), drafts=True)
+    assert said(ask(worker, operations=(), guide=Multiples(2))) == wanted
+    for name, value in {"min_p": 0.1, "logit_bias": ((1, 2.0),), "frequency_penalty": 1, "presence_penalty": 1}.items():
+        with pytest.raises(UnsupportedError, match=f"{name} .* speculative"):
+            ask(worker, operations=(), **{name: value})

@@ -26,8 +26,9 @@ def python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     (server := folder / "vllm/entrypoints/launchers/api_server").mkdir(parents=True)
     (server / "entry.py").write_text("from tests.support.fake_vllm import main\nmain()")
+    root = Path(__file__).parents[3]
     (script := folder / "python").write_text(
-        f'#!/bin/sh\nPYTHONPATH="{folder}:{Path(__file__).parents[3]}" exec "{sys.executable}" "$@"\n'
+        f'#!/bin/sh\nPYTHONPATH="{folder}:{root}:{root}/src" exec "{sys.executable}" "$@"\n'
     )
     script.chmod(0o755)
     return str(script)
@@ -81,6 +82,20 @@ def test_its_processes_meet_on_loopback_unless_they_span_machines(model, python,
     assert json.loads(capsys.readouterr().err.splitlines()[0])["host_ip"] == address
 
 
+@pytest.mark.parametrize(
+    ("config", "flags", "reason"),
+    [
+        ({"alibi": True}, [], "it uses ALiBi"),
+        (CONFIG, ["--kv_offloading_size=4"], "--kv-offloading-size takes the place"),
+    ],
+)
+def test_where_the_connector_is_known_to_be_of_no_use_it_is_left_out(tmp_path, python, capsys, config, flags, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with own_vllm(str(tmp_path), (), flags, python=python) as worker:
+        assert f"no operations, so auto rebuilds its view: {reason}" in worker.traits.description
+    assert "AKVConnector" not in capsys.readouterr().err
+
+
 def test_a_failure_to_start_gives_vllms_own_first_cause(model, python):
     with pytest.raises(ModelError, match=r"^vLLM did not start: No available memory for the cache blocks\.$"):
         own_vllm(model, (), ["--fail"], python=python).__enter__()
@@ -132,9 +147,8 @@ def test_an_upstreams_key_is_asked_for_and_sent(fake, model):
 @pytest.mark.parametrize(
     ("config", "flags", "reason"),
     [
-        (CONFIG, ["--kv_transfer_config.kv_load_failure_policy=recompute"], "--kv-transfer-config: it would take"),
+        (CONFIG, ["--override_generation_config.top_k=1"], "--override-generation-config: it would change"),
         (CONFIG, ["--host", "0.0.0.0"], "--host: AKV starts vLLM on a socket"),
-        ({"kv_lora_rank": 512}, [], "exactly on vLLM: its attention is latent"),
         (CONFIG, [], "cannot run .*none: No such file"),
     ],
 )

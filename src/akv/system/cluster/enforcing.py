@@ -24,12 +24,12 @@ def is_allowed(mask: NDArray[np.bool_], token: int) -> bool:
     return token < len(mask) and bool(mask[token])
 
 
-async def draw_allowed(mask: NDArray[np.bool_], draw: Draw) -> Drawn:
+async def draw_allowed(mask: NDArray[np.bool_], draw: Draw, may_ban: bool = True) -> Drawn:
     allowed: list[int] = np.flatnonzero(mask).tolist()
     if not allowed:
         raise RuntimeError("the request's guide allows none of the model's tokens")
     banned: set[int] = set()
-    for number in range(_ROUNDS_OF_BANS if len(allowed) > MOST_LISTED else 0):
+    for number in range(_ROUNDS_OF_BANS if may_ban and len(allowed) > MOST_LISTED else 0):
         drawn = await draw(number + 1, {"logit_bias": {str(token): _BANNED for token in banned}, "logprobs": 20})
         if is_allowed(mask, drawn.token):
             return drawn

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Callable, Iterable
 
 from akv.system.cluster.fleet import Fleet
-from akv.system.cluster.job import Job
+from akv.system.cluster.job import EditingJob, Job
+from akv.system.cluster.meeting import Expectation, meet
+from akv.system.cluster.plain import PlainJob
 from akv.system.cluster.upstream import Upstream
 from akv.system.contract import Deliver, Request, Stats, UnavailableError
 
@@ -19,9 +21,13 @@ class VllmEngine:
     """All requests share one event loop, on a thread of its own."""
 
     def __init__(
-        self, upstream: Upstream, config: str, stop_tokens: Iterable[int], is_alive: Callable[[], bool] = lambda: True
+        self,
+        upstream: Upstream,
+        expected: Expectation,
+        stop_tokens: Iterable[int],
+        is_alive: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`config` is the digest of the model's. Raises `ModelError`, whose message is a clause about the upstream."""
+        """Raises `ModelError`, whose message is a clause about the upstream."""
         self._upstream, self._stop_tokens, self._is_alive = upstream, frozenset(stop_tokens), is_alive
         self._jobs: set[Job] = set()
         self._restorations = 0
@@ -30,11 +36,12 @@ class VllmEngine:
         self._thread = threading.Thread(target=self._loop.run_forever, name="akv-upstream", daemon=True)
         self._thread.start()
         try:
-            self._fleet = asyncio.run_coroutine_threadsafe(Fleet.meet(upstream, config), self._loop).result()
+            met = asyncio.run_coroutine_threadsafe(meet(upstream, expected), self._loop).result()
         except BaseException:
             self.close()
             raise
-        self.traits = self._fleet.traits
+        self._fleet = met if isinstance(met, Fleet) else None
+        self.traits = met.traits if isinstance(met, Fleet) else met
         self._watching = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
 
     @property
@@ -42,7 +49,11 @@ class VllmEngine:
         return self._thread.is_alive() and self._is_alive()
 
     def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
-        job = Job(request, self._fleet, self._stop_tokens)
+        job: Job
+        if self._fleet:
+            job = EditingJob(request, self._fleet, self._stop_tokens)
+        else:
+            job = PlainJob(request, self._upstream, self.traits, self._stop_tokens)
         self._jobs.add(job)
         running = asyncio.run_coroutine_threadsafe(self._run(job, deliver), self._loop)
         running.add_done_callback(lambda _: self._jobs.discard(job))
@@ -53,15 +64,15 @@ class VllmEngine:
         return cancel
 
     def stats(self) -> Stats:
-        """The cache's are those of the replica that answered last."""
+        """The cache's are those of the replica that answered last, and 0 where the connector is not used."""
         jobs, fleet = self._jobs.copy(), self._fleet
         running = sum(1 for job in jobs if job.reply)
         return Stats(
             waiting=len(jobs) - running,
             running=running,
-            resident_tokens=fleet.latest.resident_tokens,
-            active_tokens=fleet.latest.active_tokens,
-            evicted_tokens=fleet.evicted_tokens,
+            resident_tokens=fleet.latest.resident_tokens if fleet else 0,
+            active_tokens=fleet.latest.active_tokens if fleet else 0,
+            evicted_tokens=fleet.evicted_tokens if fleet else 0,
             restorations=self._restorations,
             reachable=self._is_reachable,
         )

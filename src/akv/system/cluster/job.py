@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import logging
 import secrets
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,8 +19,18 @@ from akv.system.cluster.enforcing import MOST_LISTED, draw_allowed, is_allowed
 from akv.system.cluster.fleet import Fleet
 from akv.system.cluster.planning import Route, check_windows, recent_segments, reply_plan
 from akv.system.cluster.protocol import SegmentPlan, Segments
-from akv.system.cluster.upstream import Drawn, UpstreamError
-from akv.system.contract import Generation, Request, Sampling, TooCostlyError, TooLongError, UnavailableError, Update
+from akv.system.cluster.upstream import Drawn, PlainPrompt, Upstream, UpstreamError
+from akv.system.contract import (
+    Generation,
+    Request,
+    Sampling,
+    TooCostlyError,
+    TooLongError,
+    Traits,
+    UnavailableError,
+    UnsupportedError,
+    Update,
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -27,21 +38,19 @@ _logger = logging.getLogger(__name__)
 PAUSES_S = (0, 0.1, 0.25, 0.5, 1, 2, 4, 8)
 
 
-class Job:
+class Job(ABC):
     """A reply is a series of stretches, each one request to vLLM."""
 
-    def __init__(self, request: Request, fleet: Fleet, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, request: Request, upstream: Upstream, traits: Traits, stop_tokens: frozenset[int]) -> None:
         """Raises `TooLongError` or `UnsupportedError`."""
-        self._generation = Generation(request, fleet.traits, stop_tokens)
+        if not upstream.takes_biases:
+            _check_unbiased(request.sampling)
+        self._generation = Generation(request, traits, stop_tokens)
         self.reply, self._history = self._generation.reply, self._generation.history
         self.restored = False  # it computed an entry again that was lost
-        self._usage: Usage | None = None
-        self._request, self._sampling, self._fleet = request, request.sampling, fleet
+        self._cached_tokens = 0  # of a plain prompt, once vLLM has said
+        self._request, self._sampling, self._upstream = request, request.sampling, upstream
         self._room = self._generation.tokens_left
-        if self._history.peak_positions == fleet.window:  # vLLM wants room for a token after each segment
-            raise TooLongError("window", fleet.window, fleet.window, 1)
-        self._segments = Segments(self._history, request.salt)
-        check_windows(self._history, self._segments, fleet.sliding_windows, self._room)
         self._seed = secrets.randbits(64) if self._sampling.seed is None else self._sampling.seed
         self._stretch_start = 0  # in the reply
         self._least_to_compute = len(self._history) + 1
@@ -64,26 +73,17 @@ class Job:
                 self._failures += 1
                 await asyncio.sleep(PAUSES_S[self._failures - 1])
 
+    @abstractmethod
     async def _restore(self) -> None:
-        route = await self._probe(recent_segments(self._history))
-        if route.needs_unprobed:
-            route = await self._probe(range(self._history.operation_count + 1))
-        if route.usage.computed_tokens < self._least_to_compute:
-            self._least_to_compute, self._failures = route.usage.computed_tokens, 0
-        if (most := self._generation.most_computed_tokens) is not None and route.usage.computed_tokens > most:
-            raise TooCostlyError
-        self._usage = route.usage
-        is_evicted = route.usage.miss is not None and route.usage.miss.reason == "evicted"
-        self.restored |= is_evicted or (bool(self.reply) and route.usage.computed_tokens > 1)
-        for plan in route.restorations(self._fleet.identity):
-            await self._first_token(plan, {"temperature": 0})
-        if self._history.segment_starts[-1] == len(self._history) and self.reply:
-            # The prompt's last token is in a segment before the reply's, so no later plan would compute it.
-            await self._first_token(self._plan(0, 1), {"temperature": 0})
+        """Makes a replica ready for `_plan`."""
 
-    async def _probe(self, numbers: Sequence[int]) -> Route:
-        presences = await self._fleet.probe(self._segments.pick(numbers), self._request.conversation)
-        return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)))
+    @abstractmethod
+    def _plan(self, place: int, max_tokens: int) -> SegmentPlan | PlainPrompt:
+        """For the token at this place in the reply."""
+
+    @abstractmethod
+    def _update(self, drawn: Drawn) -> Update:
+        """Adds the token to the reply."""
 
     async def _stream(self, deliver: Callable[[Update], None]) -> None:
         """One stretch, and one token more if the guide ended it."""
@@ -99,8 +99,11 @@ class Job:
     async def _follow(self, place: int, fields: dict[str, Any], deliver: Callable[[Update], None]) -> bool:
         """False if it comes to a token that the guide does not allow."""
         plan = self._plan(place, 1 if place and self._sampling.presence_penalty else self._room - place)
-        async with contextlib.aclosing(self._fleet.upstream.run(plan, fields, self._request.conversation)) as stream:
+        start = place
+        async with contextlib.aclosing(self._upstream.run(plan, fields, self._request.conversation)) as stream:
             async for drawn in stream:
+                if drawn.cached_tokens is not None and not start:  # a later stretch finds what the first computed
+                    self._cached_tokens = drawn.cached_tokens
                 if place < len(self.reply):
                     if drawn.token != self.reply[place]:  # another replica has rounded otherwise
                         break
@@ -123,28 +126,24 @@ class Job:
         mask = guide.allowed()
         if self._sampling.top_logprobs is None and np.count_nonzero(mask) == 1:
             return Drawn(int(mask.argmax()))
-        return await draw_allowed(mask, partial(self._draw, self._plan(len(self.reply), 1)))
+        return await draw_allowed(
+            mask, partial(self._draw, self._plan(len(self.reply), 1)), self._upstream.takes_biases
+        )
 
-    async def _draw(self, plan: SegmentPlan, round_number: int, fields: dict[str, Any]) -> Drawn:
+    async def _draw(self, plan: SegmentPlan | PlainPrompt, round_number: int, fields: dict[str, Any]) -> Drawn:
         seed = self._seed_at(len(self.reply), round_number)
         own = self._fields(len(self.reply), fields.get("logit_bias", {}))
         return await self._first_token(plan, own | fields | {"seed": seed, "logit_bias": own["logit_bias"]})
 
-    async def _first_token(self, plan: SegmentPlan, fields: dict[str, Any]) -> Drawn:
-        (drawn,) = [drawn async for drawn in self._fleet.upstream.run(plan, fields, self._request.conversation)]
+    async def _first_token(self, plan: SegmentPlan | PlainPrompt, fields: dict[str, Any]) -> Drawn:
+        (drawn,) = [drawn async for drawn in self._upstream.run(plan, fields, self._request.conversation)]
         return drawn
 
     def _accept(self, drawn: Drawn, deliver: Callable[[Update], None]) -> None:
-        assert self._usage
         if guide := self._request.guide or self._request.guard:
             guide.advance(drawn.token)
         self._least_to_compute, self._failures = len(self._history) + 1, 0
-        deliver(self._generation.add(drawn.token, self._usage, drawn.logprob, drawn.top_logprobs))
-
-    def _plan(self, place: int, max_tokens: int) -> SegmentPlan:
-        """For the token at this place in the reply. A segment's key does not depend on its own tokens."""
-        history = self._history.extended(self.reply[:place])
-        return reply_plan(history, self._segments, self._fleet.identity, max_tokens)
+        deliver(self._update(drawn))
 
     def _fields(self, place: int, bans: Mapping[str, float] | None = None) -> dict[str, Any]:
         """For a stretch that starts at this place. What is left out, vLLM takes from generation_config.json."""
@@ -169,6 +168,56 @@ class Job:
         """A draw that follows a rejected one must not share its noise."""
         digest = hashlib.sha256(f"{self._seed % 2**64} {place} {round_number}".encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
+
+
+class EditingJob(Job):
+    """Through the connector."""
+
+    def __init__(self, request: Request, fleet: Fleet, stop_tokens: frozenset[int]) -> None:
+        super().__init__(request, fleet.upstream, fleet.traits, stop_tokens)
+        self._fleet = fleet
+        self._usage: Usage | None = None
+        if self._history.peak_positions == fleet.window:  # vLLM wants room for a token after each segment
+            raise TooLongError("window", fleet.window, fleet.window, 1)
+        self._segments = Segments(self._history, request.salt)
+        check_windows(self._history, self._segments, fleet.sliding_windows, self._room)
+
+    async def _restore(self) -> None:
+        route = await self._probe(recent_segments(self._history))
+        if route.needs_unprobed:
+            route = await self._probe(range(self._history.operation_count + 1))
+        if route.usage.computed_tokens < self._least_to_compute:
+            self._least_to_compute, self._failures = route.usage.computed_tokens, 0
+        if (most := self._generation.most_computed_tokens) is not None and route.usage.computed_tokens > most:
+            raise TooCostlyError
+        self._usage = route.usage
+        is_evicted = route.usage.miss is not None and route.usage.miss.reason == "evicted"
+        self.restored |= is_evicted or (bool(self.reply) and route.usage.computed_tokens > 1)
+        for plan in route.restorations(self._fleet.identity):
+            await self._first_token(plan, {"temperature": 0})
+        if self._history.segment_starts[-1] == len(self._history) and self.reply:
+            # The prompt's last token is in a segment before the reply's, so no later plan would compute it.
+            await self._first_token(self._plan(0, 1), {"temperature": 0})
+
+    async def _probe(self, numbers: Sequence[int]) -> Route:
+        presences = await self._fleet.probe(self._segments.pick(numbers), self._request.conversation)
+        return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)))
+
+    def _plan(self, place: int, max_tokens: int) -> SegmentPlan:
+        """A segment's key does not depend on its own tokens."""
+        history = self._history.extended(self.reply[:place])
+        return reply_plan(history, self._segments, self._fleet.identity, max_tokens)
+
+    def _update(self, drawn: Drawn) -> Update:
+        assert self._usage
+        return self._generation.add(drawn.token, self._usage, drawn.logprob, drawn.top_logprobs)
+
+
+def _check_unbiased(sampling: Sampling) -> None:
+    """The penalties need biases wherever a reply starts again."""
+    for name in "logit_bias", "min_p", "frequency_penalty", "presence_penalty":
+        if getattr(sampling, name):
+            raise UnsupportedError(f"{name} cannot be used while vLLM runs with speculative decoding.")
 
 
 def _biases(sampling: Sampling, earlier: Sequence[int], bans: Mapping[str, float]) -> dict[str, float]:

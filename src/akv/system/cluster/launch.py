@@ -12,7 +12,8 @@ from transformers.utils.hub import cached_file
 
 from akv.system.cluster.connector import settings
 from akv.system.cluster.engine import VllmEngine
-from akv.system.cluster.flags import check_flags, spans_machines
+from akv.system.cluster.flags import check_flags, displacement, spans_machines
+from akv.system.cluster.meeting import Expectation
 from akv.system.cluster.process import VllmProcess
 from akv.system.cluster.protocol import config_digest
 from akv.system.cluster.upstream import Upstream
@@ -35,30 +36,38 @@ def own_vllm(
     check_flags(flags)
     config, python = _read_config(model), python or sys.executable
     _check_python(python)
-    defaults = ["--disable-uvicorn-access-log", *settings.model_flags(config)]
-    flags = [*defaults, *flags, *settings.vllm_flags(store_bytes)]
+    refusal = settings.refusal(config) or displacement(flags)
+    defaults = ["--disable-uvicorn-access-log", "--enable-prompt-tokens-details", *settings.model_flags(config)]
+    flags = [*defaults, *flags, *(["--generation-config=vllm"] if refusal else settings.vllm_flags(store_bytes))]
     environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_LOGGING_LEVEL": "WARNING"} if quiet else {})
     if not spans_machines(flags):  # or its processes would listen for one another on every interface
         environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     with contextlib.closing(VllmProcess(python, model, flags, environment)) as process:
         process.wait_until_ready(process.url, process.socket_path)
         upstream = Upstream(process.url, process.key, process.socket_path)
-        with _engine("vLLM", upstream, config, stop_tokens, lambda: process.alive) as engine:
+        expected = Expectation(config_digest(config), refusal)
+        with _engine("vLLM", upstream, expected, stop_tokens, lambda: process.alive) as engine:
             yield engine
 
 
 def running_vllm(
-    model: str, stop_tokens: Iterable[int], url: str, key: str | None = None
+    model: str,
+    stop_tokens: Iterable[int],
+    url: str,
+    key: str | None = None,
+    spell: Callable[[int], bytes] | None = None,
 ) -> contextlib.AbstractContextManager[VllmEngine]:
     """`url` is that of vLLM or of a router, without `/v1`. Raises `ModelError`."""
-    return _engine(f"the upstream {url}", Upstream(url, key), _read_config(model), stop_tokens, lambda: True)
+    config = _read_config(model)
+    expected = Expectation(config_digest(config), settings.refusal(config), spell)
+    return _engine(f"the upstream {url}", Upstream(url, key), expected, stop_tokens, lambda: True)
 
 
 def _engine(
-    name: str, upstream: Upstream, config: dict[str, Any], stop_tokens: Iterable[int], is_alive: Callable[[], bool]
+    name: str, upstream: Upstream, expected: Expectation, stop_tokens: Iterable[int], is_alive: Callable[[], bool]
 ) -> contextlib.closing[VllmEngine]:
     try:
-        return contextlib.closing(VllmEngine(upstream, config_digest(config), stop_tokens, is_alive))
+        return contextlib.closing(VllmEngine(upstream, expected, stop_tokens, is_alive))
     except ModelError as error:
         raise ModelError(f"cannot use {name}: {error}") from error
 
@@ -71,8 +80,6 @@ def _read_config(model: str) -> dict[str, Any]:
         config: dict[str, Any] = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the config.json of {model}: {str(error).splitlines()[0]}") from error
-    if reason := settings.refusal(config):
-        raise ModelError(f"cannot run {model} exactly on vLLM: {reason}")
     return config
 
 

@@ -4,12 +4,12 @@ import contextlib
 import json
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
 
-from akv.system.cluster.protocol import Probe, Report, SegmentPlan, read_report, served
+from akv.system.cluster.protocol import FIELD, Probe, ProtocolError, Report, SegmentPlan, read_report, served
 
 _TIMEOUT = httpx.Timeout(600, connect=5)  # a prompt may wait long in vLLM's queue, and nothing is sent meanwhile
 _HEALTH_TIMEOUT_S = 5
@@ -30,11 +30,29 @@ class RejectedError(Exception):
         self.status = status
 
 
+class NoConnectorError(ProtocolError):
+    """A probe was answered like any other prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class PlainPrompt:
+    """What vLLM computes by itself, with its own prefix cache."""
+
+    tokens: list[int]
+    salt: str
+    max_tokens: int
+
+    def body(self) -> dict[str, Any]:
+        fields = {"prompt": self.tokens, "cache_salt": self.salt, "max_tokens": self.max_tokens}
+        return fields | {"stream_options": {"include_usage": True}}
+
+
 @dataclass(frozen=True, slots=True)
 class Drawn:
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()  # likeliest first; may hold one more than was asked for
+    cached_tokens: int | None = None  # of a plain prompt; vLLM says so only with the last token, and only if told to
 
 
 class Upstream:
@@ -42,17 +60,36 @@ class Upstream:
 
     def __init__(self, url: str, key: str | None = None, socket_path: str | None = None) -> None:
         self.ranks = 1  # data-parallel engines behind each address, each with a store of its own
+        self.takes_biases = True  # a vLLM that drafts refuses `logit_bias` and `min_p`
         self._url, self._socket_path = url, socket_path
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._trusted = httpx.create_ssl_context()
         self._idle: list[httpx.AsyncClient] = []
 
-    async def probe(self, probe: Probe, conversation: str, rank: int | None = None) -> Report:
-        """Raises `ProtocolError` where no connector answers."""
-        async with self._post(probe.body(), conversation, rank) as response:
-            return read_report(_parse(await response.aread()))
+    def rank_of(self, conversation: str) -> int:
+        return zlib.crc32(conversation.encode()) % self.ranks
 
-    async def run(self, plan: SegmentPlan, fields: Mapping[str, Any], conversation: str) -> AsyncGenerator[Drawn, None]:
+    async def probe(self, probe: Probe, conversation: str, rank: int | None = None) -> Report:
+        """Raises `ProtocolError` where no connector of our version answers."""
+        answer = await self.complete(probe.body(), conversation, rank)
+        if FIELD not in (answer.get("kv_transfer_params") or {}):
+            raise NoConnectorError("the connector is missing, or a router lost its messages")
+        return read_report(answer)
+
+    async def complete(self, body: Mapping[str, Any], conversation: str, rank: int | None = None) -> dict[str, Any]:
+        async with self._post(body, conversation, rank) as response:
+            return _parse(await response.aread())
+
+    async def models(self) -> list[dict[str, Any]]:
+        async with self._client() as client:
+            response = await client.get(f"{self._url}/v1/models")
+        if not response.is_success:
+            raise _failure(response.status_code, response.text)
+        return list(_parse(response.content).get("data") or ())
+
+    async def run(
+        self, plan: SegmentPlan | PlainPrompt, fields: Mapping[str, Any], conversation: str
+    ) -> AsyncGenerator[Drawn, None]:
         """At least one token. Closing it early aborts the request.
 
         Always streamed: a miss is then an event, and not a 500 that a router would hold against the replica.
@@ -62,22 +99,27 @@ class Upstream:
         async with self._post(body, conversation) as response:
             async for event in _events(response):
                 for choice in event.get("choices") or ():
-                    if not served(choice):
+                    if isinstance(plan, SegmentPlan) and not served(choice):
                         raise UpstreamError("a replica answered without carrying out the plan")
                     if choice.get("finish_reason"):
                         last = _read_tokens(choice)
                     else:
                         for drawn in _read_tokens(choice):
                             yield drawn
+                if last and (details := (event.get("usage") or {}).get("prompt_tokens_details")):
+                    last = [replace(drawn, cached_tokens=details.get("cached_tokens")) for drawn in last]
         if not last:
             raise UpstreamError("its stream ended early")
         for drawn in last:  # only now, since a reader that stops here would cost us the connection
             yield drawn
 
     async def is_healthy(self) -> bool:
+        """The router's `/health` fails if any replica is down, and its `/readiness` only if too few are left."""
         with contextlib.suppress(UpstreamError):
             async with self._client() as client:
-                return (await client.get(f"{self._url}/health", timeout=_HEALTH_TIMEOUT_S)).status_code < 500
+                if (await client.get(f"{self._url}/health", timeout=_HEALTH_TIMEOUT_S)).status_code < 500:
+                    return True
+                return (await client.get(f"{self._url}/readiness", timeout=_HEALTH_TIMEOUT_S)).is_success
         return False
 
     async def close(self) -> None:
@@ -90,9 +132,7 @@ class Upstream:
     ) -> AsyncIterator[httpx.Response]:
         headers = {"X-Session-ID": conversation}
         if rank is not None or self.ranks > 1:
-            headers["X-data-parallel-rank"] = str(
-                zlib.crc32(conversation.encode()) % self.ranks if rank is None else rank
-            )
+            headers["X-data-parallel-rank"] = str(self.rank_of(conversation) if rank is None else rank)
         url = f"{self._url}/v1/completions"
         async with self._client() as client, client.stream("POST", url, json=body, headers=headers) as response:
             if not response.is_success:
