@@ -33,6 +33,13 @@ SECTIONS = {
     "mrope_section": [2, 1, 1],
     "mrope_interleaved": True,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.05,  # large enough to show the scale of what is normalised
+}
 
 ATTENTION = {
     "llama": {},
@@ -53,6 +60,15 @@ ATTENTION = {
     "qwen2 moe": {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 16, **EXPERTS},
     "qwen3": {"model_type": "qwen3"},
     "qwen3 moe": {"model_type": "qwen3_moe", **EXPERTS},
+    "granite 4": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["full_attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 6,
+        **MULTIPLIERS,
+    },
     "gpt-oss": {
         "model_type": "gpt_oss",
         "num_local_experts": 4,

@@ -6,8 +6,9 @@ from transformers import GPT2Config
 
 from akv.system.contract import ModelError
 from akv.system.kernels import NativeDecoder, TorchAttention
+from akv.system.kernels.native import layers
 from akv.system.model.load import load_engine
-from tests.support.families import family_model
+from tests.support.families import FAMILIES, family_model
 from tests.support.tiny import save_tiny_model
 
 
@@ -103,4 +104,23 @@ def test_a_mistake_that_bfloat16_would_hide_is_caught_before_any_weights_are_rea
     monkeypatch.setattr(TorchAttention, "_attend", lambda *given: 1.02 * own(*given))
     family_model("minimax-m2").config.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="differs from Transformers"):
+        load_engine(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "block"), [("granite 4", "shared_mlp"), ("qwen3 moe", "mlp"), ("qwen3.5", "linear_attn")]
+)
+def test_a_small_mistake_in_the_native_step_is_caught_before_any_weights_are_read(tmp_path, monkeypatch, family, block):
+    assert isinstance(load_engine(str(save_tiny_model(tmp_path, **FAMILIES[family]))).forward, NativeDecoder)
+    (tmp_path / "model.safetensors").unlink()
+    own = layers.Packer.layer
+
+    def layer(self, module):
+        for name, parameter in module.named_parameters():
+            if name.endswith(("output_linear.weight", "experts.down_proj", "dt_bias")):
+                parameter.data = 1.05 * parameter
+        return own(self, module)
+
+    monkeypatch.setattr(layers.Packer, "layer", layer)
+    with pytest.raises(ModelError, match=rf"differs from Transformers .* in model.layers.0.{block}"):
         load_engine(str(tmp_path))

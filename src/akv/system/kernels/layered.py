@@ -31,7 +31,12 @@ class ModelShape:
     @property
     def is_plain(self) -> bool:
         """Whether one kernel can be given every layer as it is."""
-        return self.layers == tuple(LayerShape(0, index, None) for index in range(len(self.layers)))
+        return self.is_uniform and self.layers[0].order is None
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether one kernel can be given every layer, once all their keys are put in one order."""
+        return self.layers == tuple(LayerShape(0, index, self.layers[0].order) for index in range(len(self.layers)))
 
     def entry_bytes(self, dtype: torch.dtype) -> int:
         return sum(kind.entry_bytes(dtype) for kind in self.kinds)

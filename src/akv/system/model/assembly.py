@@ -13,7 +13,7 @@ from akv.system.cache import Cache, Spill, SpillFolder
 from akv.system.embedded.drafting import Sources
 from akv.system.embedded.loop import Forward, Loop, Step
 from akv.system.embedded.scheduler import Scheduler
-from akv.system.kernels import Storage
+from akv.system.kernels import NativeDecoder, Storage
 from akv.system.model.checks.probe import PROBE_SLOTS, ModelProbe
 from akv.system.model.forward.recurrent import Recurrent
 from akv.system.model.inspect.architecture import shape_of, window_of
@@ -39,7 +39,7 @@ class Assembly:
         self._options, self._quantize = options, quantize
         self._vocabulary, self._entry_bytes = model.config.vocab_size, self.shape.entry_bytes(model.dtype)
         self._recurrent = Recurrent(model, self._entry_bytes, quantized=bool(quantize))
-        self._check = self._recurrent.check if self.is_hybrid else ModelProbe(model, quantized=bool(quantize)).check
+        self._probe = None if self.is_hybrid else ModelProbe(model, quantized=bool(quantize))
         self._weights = _weights_digest(model) if options.spill_folder else ""
         ends = model.generation_config.eos_token_id
         self._stop_tokens = frozenset([*options.stop_tokens, *([ends] if isinstance(ends, int) else ends or ())])
@@ -70,11 +70,12 @@ class Assembly:
         step: Step | None = None,
     ) -> Loop:
         """Raises `ModelError` unless `forward` computes what Transformers did. The loop runs `step` if given."""
-        self._check(self._recurrent.wrap(forward, storage))
+        (self._probe or self._recurrent).check(self._recurrent.wrap(forward, storage))
         step = self._recurrent.wrap(step or forward, storage)
         folder = self._options.spill_folder
         # A spilled file is of use only where the same tokens give the same bytes, which a release may change.
-        identity = hashlib.sha256(f"{__version__} {self._weights} {self._quantize} {storage.order}".encode())
+        order = storage.order + ", native states" * (self.is_hybrid and isinstance(forward, NativeDecoder))
+        identity = hashlib.sha256(f"{__version__} {self._weights} {self._quantize} {order}".encode())
         cache = Cache(
             cache_tokens + self._recurrent.reserved_slots,
             state_slots=self._recurrent.state_slots,

@@ -57,8 +57,8 @@ def cpu_engine(model: Any, assembly: Assembly, library: Library | None, cache_to
         lambda kind: NativeAttention(library, kind, slots) if library else TorchAttention(kind, slots, model.dtype),
     )
     forward: Forward
-    if library and shape.is_plain and NativeDecoder.supports(model.config):
-        forward = NativeDecoder(library, model, attention.kernels[0])
+    if library and shape.is_uniform and NativeDecoder.supports(model.config):
+        forward = NativeDecoder(library, model, attention.kernels[0], shape.layers[0].order)
     else:
         if library:
             use_native_linears(model, library)

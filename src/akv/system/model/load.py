@@ -11,7 +11,8 @@ from akv.system import memory
 from akv.system.cache import SpillFolder
 from akv.system.contract import ModelError
 from akv.system.embedded.loop import Loop
-from akv.system.kernels import NativeDecoder
+from akv.system.kernels import Library, NativeDecoder
+from akv.system.kernels.native.build import THIS_CPU
 from akv.system.model.assembly import Assembly, Options
 from akv.system.model.checks.shrunk import shrunk_model
 from akv.system.model.cpu import assemble, cache_size, cpu_engine, load_kernels
@@ -55,8 +56,8 @@ def load_engine(
     config = read_config(model)
     with explained(f"cannot run {model} exactly"):
         window_of(config)
-        if (dtype != "float32" or quantize) and not NativeDecoder.supports(config):
-            _check_in_float32(config)
+        if tries_gpu and dtype != "float32":
+            _check_in_float32(config, None)
     if tries_gpu:
         with explained(f"cannot load {model}"):
             footprint = footprint_of(config, _DTYPES[dtype], native=False)
@@ -73,14 +74,17 @@ def load_engine(
     return _on_cpu(model, config, _DTYPES[dtype], quantize, kernels, options)
 
 
-def _check_in_float32(config: Any) -> None:
-    """With fewer bits, rounding can hide a small mistake from the check of the model itself."""
+def _check_in_float32(config: Any, library: Library | None) -> None:
+    """With fewer bits, rounding can hide a small mistake from the check of the model itself, which is on `library`."""
+    if NativeDecoder.is_plain(config):
+        return
     try:
         shrunk = shrunk_model(config)
     except Exception as error:  # which says nothing against the model
         logger.warning("Checking the model less closely, since Transformers fails on a shrunk copy of it: %s", error)
     else:
-        assemble(shrunk)
+        is_native = library and NativeDecoder.supports(config)
+        assemble(shrunk, Library(torch.float32, 1, [*THIS_CPU, "-O0"]) if is_native else None)  # quick to compile
 
 
 def _on_gpu(model: str, config: Any, footprint: Footprint, dtype: torch.dtype, kernels: str, options: Options) -> Loop:
@@ -91,6 +95,9 @@ def _on_gpu(model: str, config: Any, footprint: Footprint, dtype: torch.dtype, k
 
 def _on_cpu(model: str, config: Any, dtype: torch.dtype, quantize: str | None, kernels: str, options: Options) -> Loop:
     library = load_kernels(kernels, dtype, quantize)
+    if dtype != torch.float32 or quantize:
+        with explained(f"cannot run {model} exactly"):
+            _check_in_float32(config, library)
     free_bytes = memory.free_bytes()  # now, since weights that are only mapped would count as free
     with explained(f"cannot load {model}"):
         footprint = footprint_of(config, dtype, quantize, native=library is not None)

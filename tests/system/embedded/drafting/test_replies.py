@@ -22,7 +22,9 @@ from tests.support.tiny import save_tiny_model, tiny_model
 PROMPT = np.random.default_rng(0).integers(3, 259, size=40).tolist()
 DROP = [Operation(30, ((5, 17),), True)]
 # Torch rounds the end of a tensor otherwise than its whole vectors, so the widths outside the mixers leave no such end.
-MODELS = {"dense": {}, "hybrid": HYBRID["qwen3.5"] | {"hidden_size": 64, "intermediate_size": 64}}
+# The native step does not know SiLU by this name.
+IN_MODULES = {"hidden_size": 64, "intermediate_size": 64, "hidden_act": "swish"}
+MODELS = {"dense": {}, "hybrid": HYBRID["qwen3.5 moe"], "hybrid in modules": HYBRID["qwen3.5"] | IN_MODULES}
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -8,12 +8,14 @@ import itertools
 import os
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace as Module
 
 import numpy as np
 import torch
 
 from akv.system.kernels import AttentionShape, Layout, Library, NativeAttention, NativeDecoder, NativeLinear
+from akv.system.kernels.layout import Carry
 from akv.system.kernels.native.linear import _Projection
 from tests.support.obvious_attention import gapped_positions, layout_over, shape_for
 
@@ -64,30 +66,62 @@ def decoder(library, row_counts, heads, kv_heads, head_dim, hidden, inner, vocab
     def norm(size):
         return Module(weight=torch.randn(size), variance_epsilon=1e-5)
 
-    def layer(is_qwen):
-        counts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        parts = {name: projection(count * head_dim, hidden, is_qwen) for name, count in counts.items()}
-        parts |= {"q_norm": norm(head_dim), "k_norm": norm(head_dim)} if is_qwen else {}
+    def mlp():
         gate, up, down = projection(inner, hidden), projection(inner, hidden), projection(hidden, inner)
+        return Module(gate_proj=gate, up_proj=up, down_proj=down)
+
+    def mixture():
         return Module(
-            self_attn=Module(**parts, o_proj=projection(hidden, heads * head_dim, is_qwen)),
-            mlp=Module(gate_proj=gate, up_proj=up, down_proj=down),
-            input_layernorm=norm(hidden),
-            post_attention_layernorm=norm(hidden),
+            gate=Module(weight=torch.randn(3, hidden), top_k=2),
+            experts=Module(gate_up_proj=torch.randn(3, 2 * inner, hidden), down_proj=torch.randn(3, hidden, inner)),
+            shared_expert=mlp(),
+            shared_expert_gate=projection(1, hidden),
         )
 
+    def attending(is_qwen):
+        counts = {"q_proj": heads * (1 + is_qwen), "k_proj": kv_heads, "v_proj": kv_heads}
+        parts = {name: projection(count * head_dim, hidden, is_qwen) for name, count in counts.items()}
+        parts |= {"q_norm": norm(head_dim), "k_norm": norm(head_dim)} if is_qwen else {}
+        return Module(**parts, o_proj=projection(hidden, heads * head_dim, is_qwen), scaling=0.3)
+
+    def recurrent():
+        channels = 2 * kv_heads * head_dim + heads * inner
+        sizes = {"qkv": channels, "z": heads * inner, "b": heads, "a": heads}
+        return Module(
+            **{f"in_proj_{name}": projection(size, hidden) for name, size in sizes.items()},
+            **{"num_k_heads": kv_heads, "num_v_heads": heads, "head_k_dim": head_dim, "head_v_dim": inner},
+            conv1d=Module(weight=torch.randn(channels, 1, heads)),
+            A_log=torch.randn(heads),
+            dt_bias=torch.randn(heads),
+            norm=norm(inner),
+            out_proj=projection(hidden, heads * inner),
+        )
+
+    def layer(**blocks):
+        return Module(**blocks, input_layernorm=norm(hidden), post_attention_layernorm=norm(hidden), to=lambda _: None)
+
+    layers = [
+        layer(self_attn=attending(False), mlp=mlp()),
+        layer(linear_attn=recurrent(), mlp=mlp()),
+        layer(self_attn=attending(True), mlp=mixture()),
+    ]
     body = Module(
         rotary_emb=Module(attention_scaling=1.0),
         embed_tokens=projection(vocabulary, hidden),
-        layers=[layer(False), layer(True)],
+        layers=layers if len(row_counts) == 1 else [layers[0], layers[2], layers[1]],
         norm=norm(hidden),
     )
-    rows = sum(row_counts)
-    entries = NativeAttention(library, shape_of(heads, kv_heads, head_dim), EARLIER_SLOTS + rows)
-    step = NativeDecoder(library, Module(model=body, lm_head=projection(vocabulary, hidden)), entries)
-    tokens = np.resize([vocabulary - 1, 0], rows)
+    rows, state_slots = sum(row_counts), 100
+    capacity = EARLIER_SLOTS + rows + state_slots * len(row_counts)
+    entries = NativeAttention(library, shape_of(heads, kv_heads, head_dim), capacity)
+    step = NativeDecoder(library, Module(model=body, lm_head=projection(vocabulary, hidden), config=None), entries)
+    states = np.arange(EARLIER_SLOTS + rows, capacity).reshape(-1, state_slots)
+    carries = [
+        Carry(count, state[: state_slots * (count % 2)], state) for count, state in zip(row_counts, states, strict=True)
+    ]
+    tokens, batch = np.resize([vocabulary - 1, 0], rows), replace(layout(row_counts), carries=carries)
     choices = (np.cumsum(row_counts) - 1, np.arange(0), np.arange(rows))
-    return np.concatenate([step(tokens, np.arange(rows), layout(row_counts), wanted) for wanted in choices])
+    return np.concatenate([step(tokens, np.arange(rows), batch, wanted) for wanted in choices])
 
 
 def shape_of(heads, kv_heads, head_dim):

@@ -1,9 +1,35 @@
+from copy import deepcopy
+from functools import cache
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
 from akv.system.kernels import AttentionShape, Layout, NativeAttention, NativeDecoder
+from akv.system.kernels.layout import Carry
+from akv.system.model.inspect import architecture
+from tests.support.families import FAMILIES, MULTIPLIERS, RECURRENT, SECTIONS, YARN
 from tests.support.tiny import tiny_model
+
+OTHERS = {
+    "granite 3": {"model_type": "granite", "attention_bias": True, **MULTIPLIERS},
+    "granite 4 with no positions": FAMILIES["granite 4"] | {"position_embedding_type": None},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 3},
+    "qwen2 moe": FAMILIES["qwen2 moe"],
+    "qwen3 moe with a dense layer": FAMILIES["qwen3 moe"] | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "qwen3-next": FAMILIES["qwen3-next"],
+    "qwen3.5 moe": FAMILIES["qwen3.5 moe"]
+    | {
+        "rope_parameters": SECTIONS | YARN,
+        "attention_bias": True,
+        "layer_types": RECURRENT["layer_types"][::-1],
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 72,
+    },
+}
+STATE_SLOTS = 400
+TOKENS = np.random.default_rng(0).integers(259, size=200)
 
 
 def shape_of(model):
@@ -68,3 +94,58 @@ def test_a_row_has_the_same_bits_alone_and_in_a_draft_beside_a_prompt(library, i
     for count in (2, 3, 5, 12):
         np.testing.assert_array_equal(step((314, 314 + count)), alone[:count])
     np.testing.assert_array_equal(step((400, 440), (314, 322))[40:], alone[:8])
+
+
+@cache
+def other_model(name):
+    """With weights that bfloat16 holds exactly, and states that fade slowly."""
+    model = tiny_model(**OTHERS[name]).requires_grad_(False)
+    for path, parameter in model.named_parameters():
+        parameter.copy_((parameter - 5 * path.endswith("A_log")).bfloat16())
+    return model, architecture.shape_of(model, 2048)
+
+
+@cache
+def transformers_logits(name, dtype):
+    return deepcopy(other_model(name)[0]).to(dtype)(torch.tensor(TOKENS[None, :60]), use_cache=False).logits[0].float()
+
+
+def stepper(library, name):
+    """Runs spans of (start, stop, the state before, the state after). One from 100 on is of another sequence."""
+    model, shape = other_model(name)
+    attention = NativeAttention(library, shape.kinds[0], 200 + 4 * STATE_SLOTS)
+    decoder = NativeDecoder(library, deepcopy(model).to(library.dtype), attention, shape.layers[0].order)
+    runs = np.random.default_rng(0).permutation(np.arange(200, 200 + 4 * STATE_SLOTS).reshape(-1, 5))
+    states = {None: np.arange(0), **dict(enumerate(runs.reshape(4, -1)))}
+
+    def step(*spans):
+        rows = np.concatenate([np.arange(start, stop) for start, stop, _, _ in spans])
+        segments = np.array([(stop - start, 1) for start, stop, _, _ in spans])
+        extents = np.array([(start // 100 * 100, stop % 100, 0) for start, stop, _, _ in spans])
+        carries = [Carry(stop - start, states[before], states[after]) for start, stop, before, after in spans]
+        return decoder(TOKENS[rows], rows, Layout(rows, segments, extents, rows, carries), np.arange(len(rows)))
+
+    return step
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_multipliers_experts_and_recurrent_layers_give_transformers_answer_in_any_steps(library, name):
+    step, stops = stepper(library, name), pairwise([0, 2, 30, 31, 32, 60])
+    ours = torch.tensor(np.vstack([step((a, b, n % 2 if n else None, 1 - n % 2)) for n, (a, b) in enumerate(stops)]))
+    expected, theirs = (transformers_logits(name, dtype) for dtype in (torch.float32, torch.bfloat16))
+    errors, their_errors = ((each - expected).norm(dim=1) / expected.norm(dim=1) for each in (ours, theirs))
+    if library.dtype == torch.float32:
+        assert errors.max() < 1e-4
+    else:  # a row may go to another expert
+        assert errors.median() < their_errors.median()
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_with_experts_and_recurrent_layers_a_row_has_the_same_bits_in_a_draft(library, int8_library, is_int8):
+    step = stepper(int8_library if is_int8 else library, "qwen3.5 moe")
+    step((0, 20, None, 0))
+    alone = np.concatenate([step((row, row + 1, 1 + row % 2 if row > 20 else 0, 2 - row % 2)) for row in range(20, 32)])
+    for count in (2, 5, 12):
+        np.testing.assert_array_equal(step((20, 20 + count, 0, 1)), alone[:count])
+    np.testing.assert_array_equal(step((100, 140, None, 3), (20, 27, 0, 1))[40:], alone[:7])
+    np.testing.assert_array_equal(step((27, 32, 1, 2)), alone[7:])

@@ -39,23 +39,6 @@ class CLayout(Structure):
     )
 
 
-class CLayer(Structure):
-    _fields_ = (
-        *((name, CNorm) for name in ("attention_norm", "query_norm", "key_norm", "mlp_norm")),
-        *((name, CLinear) for name in ("query_key_value", "attention_out", "gate_up", "down")),
-    )
-
-
-class CDecoder(Structure):
-    _fields_ = (
-        ("layers", POINTER(CLayer)),
-        ("layer_count", c_int64),
-        ("embedding", c_void_p),
-        ("final_norm", CNorm),
-        ("head", CLinear),
-    )
-
-
 _BATCH = (POINTER(CEntries), POINTER(CLayout))
 _SIGNATURES = {
     "akv_lanes": (c_int64, ()),
@@ -67,7 +50,7 @@ _SIGNATURES = {
     "akv_linear": (None, (c_void_p, POINTER(CLinear), c_void_p, c_int64, c_void_p)),
     "akv_experts": (None, (c_void_p, POINTER(CLinear), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p)),
     "akv_attend": (None, (c_void_p, *_BATCH, c_int64, c_void_p, c_void_p, c_void_p, c_double, c_void_p)),
-    "akv_decode": (None, (c_void_p, POINTER(CDecoder), *_BATCH, c_void_p, c_void_p, c_void_p, c_int64, c_void_p)),
+    "akv_decode": (None, (c_void_p, c_void_p, *_BATCH, *[c_void_p] * 4, c_int64, c_void_p)),
 }
 
 

@@ -11,11 +11,13 @@ from akv.system.kernels.native.library import CLinear, Library, return_freed_mem
 class NativeLinear(torch.nn.Module):
     """Stands in for `torch.nn.Linear`, with the weights packed for the C++ kernel."""
 
-    def __init__(self, library: Library, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, library: Library, weight: torch.Tensor, bias: torch.Tensor | None = None, *, may_quantize: bool = True
+    ) -> None:
         super().__init__()
         self._library = library
         weight = weight.detach().to(library.dtype).contiguous()
-        form = (*weight.shape, library.quantize == "int8")
+        form = (*weight.shape, may_quantize and library.quantize == "int8")
         self._panels = library.arena.take(library.c.akv_packed_bytes(*form))
         library.c.akv_pack(library.threads, weight.data_ptr(), *form, self._panels.data_ptr())
         self._bias = None if bias is None else pad(bias.detach().float(), (0, 2 * library.lanes))

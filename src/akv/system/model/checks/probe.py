@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from akv.system.cache.runs import to_extents
 from akv.system.contract import ModelError
 from akv.system.embedded.loop import Forward
-from akv.system.kernels import Ints, Layout
+from akv.system.kernels import Ints, Layout, NativeDecoder
 
 PROBE_TOKENS = 16
 _SLOTS = np.arange(PROBE_TOKENS) * 5 // 4  # of each token; every fifth is passed over, as a dropped entry is
@@ -44,7 +44,7 @@ class ModelProbe:
         """In `steps`, a token's slot is its index, and a segment has one extent. Uses `PROBE_SLOTS` slots."""
         found: dict[tuple[str, int], list[float]] = defaultdict(list)
         for rows, positions, layout in _with_operations(steps or list(_steps())):
-            with self._blocks.following(rows) as errors:
+            with self._blocks.following(rows, forward) as errors:
                 logits = torch.from_numpy(forward(self._tokens[rows], positions, layout, np.arange(len(rows))))
             errors[_LOGITS] = _row_errors(_centred(logits), self._logits[rows])
             # Prefill, decoding and batched decoding take different kernels, so each is judged alone.
@@ -104,10 +104,15 @@ class _Blocks:
         return self._watching(self._record)
 
     @contextmanager
-    def following(self, rows: Ints) -> Iterator[dict[str, torch.Tensor]]:
+    def following(self, rows: Ints, forward: Forward) -> Iterator[dict[str, torch.Tensor]]:
         """For a run of some of the recorded tokens. Gives the error in each row of each block that is called."""
         errors: dict[str, torch.Tensor] = {}
-        with self._watching(partial(self._follow, rows.tolist(), errors)):
+        see = partial(self._follow, rows.tolist(), errors)
+
+        def see_native(name: str, output: torch.Tensor) -> Any:
+            return see(name, (output[None],))[0][0]
+
+        with forward.watching(see_native) if isinstance(forward, NativeDecoder) else self._watching(see):
             yield errors
 
     @contextmanager

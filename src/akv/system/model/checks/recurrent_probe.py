@@ -43,9 +43,13 @@ class RecurrentProbe:
             raise ModelError(f"the recurrent module of layer {mixer.module.layer_idx} does more than AKV implements")
         self._seen[mixer] = (arguments[0] if arguments else named["hidden_states"])[0].clone(), output[0].clone()
 
-    @torch.inference_mode()
-    def check(self, forward: Forward, mix: Mix, state_slots: int) -> None:
+    def check(self, forward: Forward, state_slots: int) -> None:
         """Uses the first `PROBE_SLOTS` slots, and four states after them."""
+        self._probe.check(forward, list(_layouts(state_slots)))
+
+    @torch.inference_mode()
+    def check_mixers(self, mix: Mix, state_slots: int) -> None:
+        """For a step that runs Transformers' own recurrent modules, each of which is tried alone."""
         steps = list(_layouts(state_slots))
         rows = np.concatenate([layout.slots for layout in steps])
         for mixer, (given, expected) in self._seen.items():
@@ -55,7 +59,6 @@ class RecurrentProbe:
             state, tokens = mixer.loud_state(given.device), given[None, :3]
             together = mixer(tokens, state.clone())
             self._compare(mixer, together, torch.cat([mixer(token, state) for token in tokens.split(1, dim=1)], dim=1))
-        self._probe.check(forward, steps)
 
     def _compare(self, mixer: Mixer, ours: torch.Tensor, expected: torch.Tensor) -> None:
         difference, size = float((ours.float() - expected).norm()), float(expected.float().norm())

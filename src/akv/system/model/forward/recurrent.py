@@ -15,7 +15,7 @@ import torch
 
 from akv.system.cache import STATES_OF_A_REQUEST
 from akv.system.embedded.loop import Forward
-from akv.system.kernels import Storage
+from akv.system.kernels import NativeDecoder, Storage
 from akv.system.kernels.layout import Carry, Ints, Layout
 from akv.system.model.checks.recurrent_probe import RecurrentProbe
 from akv.system.model.inspect.mixers import Mixer, find_mixers, has_mixers
@@ -39,14 +39,19 @@ class Recurrent:
         self._probe = RecurrentProbe(model, list(self._spans), quantized) if self._spans else None
 
     def wrap(self, forward: _Step[_Output], storage: Storage) -> _Step[_Output]:
-        """`forward` calls the model on a batch as one row of tokens, and keeps its entries in `storage`."""
+        """`forward` calls the model on a batch as one row of tokens, and keeps its entries in `storage`.
+
+        The native step is left as it is, since it carries the states itself.
+        """
         self._storage = storage
-        return partial(self._forward, forward) if self._spans else forward
+        return partial(self._forward, forward) if self._spans and not isinstance(forward, NativeDecoder) else forward
 
     def check(self, forward: Forward) -> None:
         """Raises `ModelError` unless the wrapped `forward` carries and resumes states as Transformers would."""
         assert self._probe
-        self._probe.check(forward, self._mix, self.state_slots)
+        if not isinstance(forward, NativeDecoder):
+            self._probe.check_mixers(self._mix, self.state_slots)
+        self._probe.check(forward, self.state_slots)
         self._probe = None  # or its tensors would live as long as the engine
 
     def _forward(

@@ -37,8 +37,8 @@ void akv_linear(Threads* threads, const Linear* linear, const float* x, Int rows
 
 void akv_experts(Threads* threads, const Linear* experts, Int expert_count, const Int* choices, Int choice_count,
                  const float* x, Int choices_per_row, float* y) {
-    auto apply = experts->is_int8 ? apply_experts<Int8Panels> : apply_experts<StoredPanels>;
-    apply(*threads, experts, expert_count, choices, choice_count, x, choices_per_row, y);
+    apply_experts(*threads, experts, expert_count, choices, choice_count, {}, x, experts->inputs, choices_per_row,
+                  Output::kSet, y);
 }
 
 void akv_attend(Threads* threads, const Entries* entries, const Layout* layout, Int layer, const float* queries,
@@ -50,9 +50,10 @@ void akv_attend(Threads* threads, const Entries* entries, const Layout* layout, 
     Attention(*threads, *entries, *layout).run(layer, queries, entries->heads * entries->head_dim, float(scale), out);
 }
 
-void akv_decode(Threads* threads, const Decoder* model, const Entries* entries, const Layout* layout, const Int* tokens,
-                const float* turns, const Int* wanted, Int wanted_count, float* logits) {
-    decode(*threads, *model, *entries, *layout, tokens, turns, {wanted, wanted + wanted_count}, logits);
+void akv_decode(Threads* threads, const Decoder* model, const Entries* entries, const Layout* layout,
+                const States* states, const Int* tokens, const float* turns, const Int* wanted, Int wanted_count,
+                float* logits) {
+    decode(*threads, *model, *entries, *layout, *states, tokens, turns, {wanted, wanted + wanted_count}, logits);
 }
 }
 #pragma GCC visibility pop
