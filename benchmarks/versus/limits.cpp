@@ -19,7 +19,7 @@ void multiply() {
         AKV_UNROLLED(half, 2)
             AKV_UNROLLED(i, kSums / 2) {
                 Floats& sum = sums[2 * i + half];
-                sum = kDot ? dot_add((Words)factor, (Words)other, sum) : multiply_add(factor, other, sum);
+                sum = multiply_add((Factors)factor, (Factors)other, sum);
             }
     Floats total{};
     AKV_UNROLLED(i, kSums / 2) total += sums[2 * i] + sums[2 * i + 1];
@@ -54,7 +54,7 @@ int main(int, char** arguments) {
     madvise(memory, count * kBytes, MADV_HUGEPAGE);
 #endif
     std::memset(memory, 1, count * kBytes);
-    double operations = 2. * kSteps * kSums * kLanes * (kDot ? 2 : 1);
+    double operations = 2. * kSteps * kSums * kLanes * kPacked;
     std::printf("%.1f %.1f\n", count * operations / least_seconds(count, [](int) { multiply(); }) / 1e9,
                 count * kBytes / least_seconds(count, [=](int id) { read_memory(memory + id * kBytes); }) / 1e9);
 }

@@ -12,6 +12,20 @@ def shape_for(heads, kv_heads, head_dim, window=None, softcap=None, has_sinks=Fa
     return AttentionShape(2, heads, kv_heads, head_dim, frequencies, window, softcap, sinks)
 
 
+def rounds_factors(library):
+    """Whether its attention rounds queries and weights to bfloat16, for the dot product."""
+    return library.level.endswith("BF16")
+
+
+def assert_attends_alike(got, expected, sharpness, is_rounded):
+    """A rounded score is off by a share of its size. At sharpness 1, losing one key of 2,000 would still show."""
+    if is_rounded:
+        errors, sizes = ((rows.flatten(1).norm(dim=1)) for rows in (got - expected, expected))
+        assert (errors <= 0.012 * sharpness**0.75 * sizes + 1e-6).all(), (errors / sizes).max()
+    else:
+        torch.testing.assert_close(got, expected, atol=1e-5 * sharpness, rtol=0)
+
+
 def gapped_positions(random, count):
     """Far out, so that shifts are large, and with gaps, as neighbouring slots may have."""
     return 3_000_000 + random.choice([1, 1, 1, 4], count).cumsum()

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from akv.system.kernels import AttentionShape, Layout, NativeAttention, TorchAttention
+from tests.support.obvious_attention import assert_attends_alike, rounds_factors
 
 CAPACITY = 1500
 SHAPES = [(9, 3, 64), (4, 4, 16), (8, 1, 128), (10, 2, 80), (2, 1, 6)]
@@ -40,7 +41,7 @@ def obvious(shape, layout, queries, keys, values, scale):
     return torch.stack(out).float()
 
 
-def check_against_obvious(make_attention, heads, kv_heads, head_dim, sharpness):
+def check_against_obvious(make_attention, heads, kv_heads, head_dim, sharpness, is_rounded=False):
     random, generator = np.random.default_rng(head_dim), torch.Generator().manual_seed(head_dim)
     shape = AttentionShape(2, heads, kv_heads, head_dim, 10000.0 ** -np.linspace(0, 1, head_dim // 2))
     attention, scale = make_attention(shape), sharpness * head_dim**-0.5
@@ -53,13 +54,15 @@ def check_against_obvious(make_attention, heads, kv_heads, head_dim, sharpness):
         layout = random_layout(random, row_counts)
         got = attention.bind(layout)(1, queries[layout.slots], keys[layout.slots], values[layout.slots], scale)
         expected = obvious(shape, layout, queries[layout.slots], keys, values, scale)
-        torch.testing.assert_close(got, expected, atol=1e-5 * sharpness, rtol=0)
+        assert_attends_alike(got, expected, sharpness, is_rounded)
 
 
 @pytest.mark.parametrize("sharpness", [1, 60])
 @pytest.mark.parametrize("sizes", SHAPES)
 def test_native_attention_equals_turning_the_keys(library, sizes, sharpness):
-    check_against_obvious(lambda shape: NativeAttention(library, shape, CAPACITY), *sizes, sharpness)
+    check_against_obvious(
+        lambda shape: NativeAttention(library, shape, CAPACITY), *sizes, sharpness, rounds_factors(library)
+    )
 
 
 @pytest.mark.parametrize("sizes", SHAPES)

@@ -7,7 +7,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from akv.system.kernels import Layout, NativeAttention, TorchAttention
-from tests.support.obvious_attention import gapped_positions, layout_over, obvious, shape_for
+from tests.support.obvious_attention import (
+    assert_attends_alike,
+    gapped_positions,
+    layout_over,
+    obvious,
+    rounds_factors,
+    shape_for,
+)
 
 STORED, CAPACITY = 200, 600
 
@@ -25,7 +32,7 @@ BATCHES = st.lists(
 )
 
 
-def check(make_attention, shape, batch, sharpness):
+def check(make_attention, shape, batch, sharpness, is_rounded=False):
     """The stored entries are computed by one kernel and reach another, in other slots, as bytes: as after a restart."""
     random, generator = np.random.default_rng(shape.window or 0), torch.Generator().manual_seed(0)
     queries = torch.randn(CAPACITY, shape.heads, shape.head_dim, generator=generator)
@@ -43,7 +50,7 @@ def check(make_attention, shape, batch, sharpness):
     layout = layout_over(random, STORED, batch, computed_at)
     got = attention.bind(layout)(1, queries[layout.slots], keys[layout.slots], values[layout.slots], scale)
     expected = obvious(shape, layout, 1, queries[layout.slots], keys, values, computed_at, scale)
-    torch.testing.assert_close(got, expected, atol=1e-5 * sharpness, rtol=0)
+    assert_attends_alike(got, expected, sharpness, is_rounded)
 
 
 @settings(max_examples=30)
@@ -58,10 +65,16 @@ def test_torch_attention_equals_the_obvious(shape, batch, sharpness):
 @example(shape_for(4, 2, 16, 13, 2.0, True), [(1, [70, 2]), (2, [190]), (40, [16, 1])], 1)
 @example(shape_for(7, 1, 6, 150, 2.0, True), [(130, [190, 70])], 1)  # a row's heads fall in two groups of columns
 def test_native_attention_equals_the_obvious(library, shape, batch, sharpness):
-    check(lambda shape: NativeAttention(library, shape, CAPACITY), shape, batch, sharpness)
+    check(lambda shape: NativeAttention(library, shape, CAPACITY), shape, batch, sharpness, rounds_factors(library))
 
 
 @pytest.mark.parametrize("sizes", [(2, 1, 512), (200, 1, 6)])
 def test_native_attention_takes_large_heads_and_large_groups(library, sizes):
     shape = shape_for(*sizes, window=70, softcap=5.0, has_sinks=True)
-    check(lambda shape: NativeAttention(library, shape, CAPACITY), shape, [(1, [70, 16]), (14, [2, 70])], 1)
+    check(
+        lambda shape: NativeAttention(library, shape, CAPACITY),
+        shape,
+        [(1, [70, 16]), (14, [2, 70])],
+        1,
+        rounds_factors(library),
+    )

@@ -5,8 +5,8 @@
 #include <atomic>
 #include <cmath>
 
-#include "simd.h"
-#include "softmax.h"
+#include "few_columns.h"
+#include "many_columns.h"
 #include "threads.h"
 
 struct Entries {

@@ -112,6 +112,18 @@ AKV_INLINE Floats power_of_two(Floats x) {
     return series * (Floats)((Words)rounded << 23);
 }
 
+// The same to one part in 10^4, for a result that will be rounded to bfloat16.
+AKV_INLINE Floats rough_power_of_two(Floats x) {
+#if defined(__AVX512DQ__) && AKV_LANES == 16
+    Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC), series = splat(0.07706704f);
+    constexpr float kTerms[] = {0.22764499f, 0.69511679f, 1.f};  // for the least relative error from 0 to 1
+    AKV_UNROLLED(term, 3) series = multiply_add(series, fraction, splat(kTerms[term]));
+    return _mm512_scalef_ps(series, x);
+#else
+    return power_of_two(x);
+#endif
+}
+
 // To a few parts in 10^7. Near 0 it is a series, since the quotient would lose its digits there.
 AKV_INLINE Floats hyperbolic_tangent(Floats x) {
     constexpr float kTerms[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1.f};
@@ -161,27 +173,44 @@ AKV_INLINE void transpose(Floats* vectors) {
         Floats a = vectors[i], b = vectors[i + kStep];
         vectors[i] = interleave<kStep, 0>(a, b, lanes), vectors[i + kStep] = interleave<kStep, 1>(a, b, lanes);
     }
-    if constexpr (kStep == 2) AKV_UNROLLED(four, kLanes / 4) std::swap(vectors[4 * four + 1], vectors[4 * four + 2]);
+    if constexpr (kStep == 2)
+        AKV_UNROLLED(four, kLanes / 4) std::swap(vectors[4 * four + 1], vectors[4 * four + 2]);
     if constexpr (2 * kStep < kLanes) transpose<2 * kStep>(vectors);
 }
 
 // Two vectors in one, each lane holding two bfloat16 numbers, rounded to nearest even.
 AKV_INLINE Words narrow(Floats low, Floats high) {
+#if defined(__AVX512BF16__) && AKV_LANES == 16
+    Words order;
+    AKV_UNROLLED(lane, kLanes) order[lane] = lane | (kLanes + lane) << 16;
+    return (Words)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+#else
     auto round = [](Words bits) { return bits + 0x7fffu + (bits >> 16 & 1u); };
     return round((Words)low) >> 16 | (round((Words)high) & 0xffff0000u);
+#endif
 }
 
 AKV_INLINE Floats widen_low(Words pairs) { return (Floats)(pairs << 16); }
 AKV_INLINE Floats widen_high(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
 // sum + a.low * b.low + a.high * b.high, in each lane.
-AKV_INLINE Floats dot_add(Words a, Words b, Floats sum) {
+AKV_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
 #if defined(__AVX512BF16__) && AKV_LANES == 16
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
     return sum + widen_low(a) * widen_low(b) + widen_high(a) * widen_high(b);
 #endif
 }
+
+// What `multiply_add` is fastest on: floats, or with the dot product two bfloat16 numbers in the room of each.
+constexpr int kPacked = kDot ? 2 : 1;
+#if AKV_DOT && AKV_BFLOAT16
+using Factors = Words;
+AKV_INLINE Factors splat_factor(const float* from) { return load<uint32_t>(from) + Words{}; }
+#else
+using Factors = Floats;
+AKV_INLINE Factors splat_factor(const float* from) { return splat(*from); }
+#endif
 
 AKV_INLINE Shorts low_bytes(Shorts shorts) {
     typedef uint16_t Unsigned __attribute__((vector_size(4 * kLanes)));

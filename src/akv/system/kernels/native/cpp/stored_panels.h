@@ -54,8 +54,8 @@ class StoredPanels {
                     Words first = load<Words>(weights), second = load<Words>(weights + kPair);
                     AKV_UNROLLED(row, kRows) {
                         Words input = load<uint32_t>(x + row * kChunkWords + word) + Words{};
-                        sum[row][0] = dot_add(input, first, sum[row][0]);
-                        sum[row][1] = dot_add(input, second, sum[row][1]);
+                        sum[row][0] = multiply_add(input, first, sum[row][0]);
+                        sum[row][1] = multiply_add(input, second, sum[row][1]);
                     }
                 } else {
                     Floats first, second;
