@@ -20,6 +20,30 @@ def test_every_batch_size_equals_the_plain_product(library, outputs, inputs, bia
         torch.testing.assert_close(linear(x[:rows].float()), expected[:rows], atol=2e-5 * inputs**0.5, rtol=0)
 
 
+@pytest.mark.parametrize("spread", [0, 3, 12])
+def test_every_bit_of_every_weight_is_kept(library, spread):
+    """However far a weight is below its row's largest, and whatever the row's own size."""
+    generator = torch.Generator().manual_seed(spread)
+    weight, within, between = torch.randn(3, 70, 300, generator=generator)
+    weight = (weight * 2 ** (spread * within).clamp(-25, 25) * 2 ** (20 * between[:, :1]).clamp(-70, 70)).bfloat16()
+    weight[5], weight[40, 100:120] = 0, 0
+    assert torch.equal(NativeLinear(library, weight)(torch.eye(300)).T, weight.float())
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_faulty_weight_reaches_its_own_output_alone(library, fault):
+    weight = torch.ones(32, 64)
+    weight[3, 9] = fault
+    y = NativeLinear(library, weight)(torch.ones(64))
+    assert (y != 64).nonzero().tolist() == (~y.isfinite()).nonzero().tolist() == [[3]]
+
+
+def test_the_dot_product_reads_a_fifth_less_memory(library):
+    weight = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0)).to(library.dtype)
+    share = library.c.akv_packed_bytes(library.threads, weight.data_ptr(), *weight.shape, False) / weight.nbytes
+    assert share < 0.77 if library.level.endswith("BF16") else share == 1
+
+
 def on_a_grid(rows, inputs, top, generator):
     """Integers up to `top`, times a power of two for each group of 64. Every group reaches `top`, or is all zero."""
     levels = torch.randint(-top, top + 1, (rows, inputs), generator=generator).double()

@@ -22,7 +22,8 @@ ROUND = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "moe_in
 @pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("family", ["llama 3", "qwen3 moe", "gpt-oss"])
 def test_it_is_what_the_kernels_allocate_and_the_model_keeps(family, quantize, monkeypatch):
-    model, library = family_model(family, **ROUND).bfloat16(), Library(torch.bfloat16, 1, quantize=quantize)
+    library = Library(torch.bfloat16, 1, ["-DAKV_LANES=4"], quantize)  # with a dot product, weights would take less
+    model = family_model(family, **ROUND).bfloat16()
     footprint = footprint_of(model.config, torch.bfloat16, quantize)
     assert footprint.parameters == model.num_parameters()
     assert footprint_of(model.config, torch.float32, native=False).weights_bytes == 4 * model.num_parameters()

@@ -45,7 +45,7 @@ _SIGNATURES = {
     "akv_level": (c_char_p, ()),
     "akv_start_threads": (c_void_p, (c_int64,)),
     "akv_stop_threads": (None, (c_void_p,)),
-    "akv_packed_bytes": (c_int64, (c_int64, c_int64, c_int64)),
+    "akv_packed_bytes": (c_int64, (c_void_p, c_void_p, c_int64, c_int64, c_int64)),
     "akv_pack": (None, (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)),
     "akv_linear": (None, (c_void_p, POINTER(CLinear), c_void_p, c_int64, c_void_p)),
     "akv_experts": (None, (c_void_p, POINTER(CLinear), c_int64, c_void_p, c_int64, c_void_p, c_int64, c_void_p)),

@@ -18,7 +18,7 @@ class NativeLinear(torch.nn.Module):
         self._library = library
         weight = weight.detach().to(library.dtype).contiguous()
         form = (*weight.shape, may_quantize and library.quantize == "int8")
-        self._panels = library.arena.take(library.c.akv_packed_bytes(*form))
+        self._panels = library.arena.take(library.c.akv_packed_bytes(library.threads, weight.data_ptr(), *form))
         library.c.akv_pack(library.threads, weight.data_ptr(), *form, self._panels.data_ptr())
         self._bias = None if bias is None else pad(bias.detach().float(), (0, 2 * library.lanes))
         self.c = CLinear(self._panels.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *form)

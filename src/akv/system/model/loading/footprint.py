@@ -23,7 +23,7 @@ _HEAP_BYTES = 32 << 20  # glibc holds on to smaller copies than this until the w
 @dataclass(frozen=True, slots=True)
 class Footprint:
     parameters: int
-    weights_bytes: int  # once the engine runs
+    weights_bytes: int  # once the engine runs; a CPU with AVX-512 BF16 needs up to a quarter less
     peak_bytes: int  # while it loads
     converted_bytes: int  # of host memory, at its peak, for the tensors that cannot be used as they lie in their file
 

@@ -15,20 +15,19 @@ const char* akv_level() {
 #elif defined(__ARM_NEON) && AKV_LANES == 4
     return "NEON";
 #else
-    return "portable";
+    return kDot ? "portable BF16" : "portable";
 #endif
 }
 
 void* akv_start_threads(Int count) { return new Threads(int(count)); }
 void akv_stop_threads(Threads* threads) { delete threads; }
 
-Int akv_packed_bytes(Int outputs, Int inputs, Int is_int8) {
-    return (is_int8 ? Int8Panels::bytes : StoredPanels::bytes)(outputs, inputs);
+Int akv_packed_bytes(Threads* threads, const Stored* weight, Int outputs, Int inputs, Int is_int8) {
+    return (is_int8 ? Int8Panels::bytes : StoredPanels::bytes)(*threads, weight, outputs, inputs);
 }
 
 void akv_pack(Threads* threads, const Stored* weight, Int outputs, Int inputs, Int is_int8, void* panels) {
-    auto pack = is_int8 ? Int8Panels::pack_panel : StoredPanels::pack_panel;
-    threads->for_each(divide_up(outputs, kPair), [&](Int panel) { pack(weight, outputs, inputs, panel, panels); });
+    (is_int8 ? Int8Panels::pack : StoredPanels::pack)(*threads, weight, outputs, inputs, panels);
 }
 
 void akv_linear(Threads* threads, const Linear* linear, const float* x, Int rows, float* y) {

@@ -9,12 +9,12 @@
 #include "simd.h"
 #include "tile.h"
 
-class Int8Panels {
+class Int8Panels : public EvenPanels<Int8Panels> {
   public:
     static constexpr int kChunk = 64;
     static constexpr int kChunkWords = kChunk / 2 + 1;  // pairs of integers, then their scale
 
-    static Int bytes(Int outputs, Int inputs) {
+    static Int size_bytes(Int outputs, Int inputs) {
         return round_up(outputs, kPair) * divide_up(inputs, kChunk) * (kChunk + sizeof(float));
     }
 

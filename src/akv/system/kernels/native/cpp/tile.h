@@ -1,7 +1,8 @@
-// What the two formats of weights share. A matrix is cut into panels of kPair outputs, and a batch into tiles of rows.
+// What the formats of weights share. A matrix is cut into panels of kPair outputs, and a batch into tiles of rows.
 #pragma once
 
 #include "simd.h"
+#include "threads.h"
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // with two sums a row, this fills the registers
 
@@ -14,6 +15,17 @@ struct Linear {
     const float* bias;  // [outputs], padded; or null
     Int outputs, inputs;
     Int is_int8;
+};
+
+// For a format whose panels are all of one size, whatever their weights.
+template <class Panels>
+struct EvenPanels {
+    static Int bytes(Threads&, const Stored*, Int outputs, Int inputs) { return Panels::size_bytes(outputs, inputs); }
+
+    static void pack(Threads& threads, const Stored* weight, Int outputs, Int inputs, void* panels) {
+        threads.for_each(divide_up(outputs, kPair),
+                         [&](Int panel) { Panels::pack_panel(weight, outputs, inputs, panel, panels); });
+    }
 };
 
 // For a loop that is about to read kCount numbers of a stream. With many rows, memory keeps up unasked.
