@@ -24,6 +24,7 @@ class Timing:
     first_token_s: float
     whole_s: float
     last_event: Any = None
+    text: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +33,23 @@ class Akv:
 
     def ask(self, messages: Messages, output_tokens: int, **fields: Any) -> Timing:
         body = {"messages": messages, "max_tokens": output_tokens, "stream_options": {"include_usage": True}} | fields
-        last, *seconds = _stream(f"{self.url}/v1/chat/completions", body, first_token_has=b'"delta"')
+        lines: list[bytes] = []
+        last, *seconds = _stream(f"{self.url}/v1/chat/completions", body, b'"delta"', lines)
+        computed_tokens = last["usage"]["prompt_tokens_details"]["computed_tokens"]
+        return Timing(computed_tokens, last["usage"]["completion_tokens"], *seconds, last, _text_of(lines))
+
+
+@dataclass(frozen=True, slots=True)
+class PlainVllm:
+    url: str
+
+    def ask(self, messages: Messages, output_tokens: int) -> Timing:
+        body = {"messages": messages, "max_tokens": output_tokens, "stream_options": {"include_usage": True}}
+        lines: list[bytes] = []
+        last, *seconds = _stream(f"{self.url}/v1/chat/completions", body, b'"delta"', lines)
         usage = last["usage"]
-        return Timing(usage["prompt_tokens_details"]["computed_tokens"], usage["completion_tokens"], *seconds, last)
+        computed_tokens = usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        return Timing(computed_tokens, usage["completion_tokens"], *seconds, last, _text_of(lines))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +76,9 @@ def post(url: str, body: bytes) -> BinaryIO:
         raise SystemExit(f"{url} answered {error.code}: {error.read().decode()}") from error
 
 
-def _stream(url: str, body: dict[str, Any], first_token_has: bytes) -> tuple[Any, float, float]:
+def _stream(
+    url: str, body: dict[str, Any], first_token_has: bytes, lines: list[bytes] | None = None
+) -> tuple[Any, float, float]:
     """The last event, and the seconds to the first token and to the end. It parses little, as it shares the cores."""
     encoded = json.dumps({"stream": True, "temperature": 0, "ignore_eos": True} | body).encode()
     first_token_s, last, started = None, b"", time.perf_counter()
@@ -69,6 +86,8 @@ def _stream(url: str, body: dict[str, Any], first_token_has: bytes) -> tuple[Any
         for line in response:
             if line.startswith(b"data: {"):
                 last = line
+                if lines is not None:
+                    lines.append(line)
                 if first_token_s is None and first_token_has in line:
                     first_token_s = time.perf_counter() - started
     whole_s = time.perf_counter() - started
@@ -77,15 +96,24 @@ def _stream(url: str, body: dict[str, Any], first_token_has: bytes) -> tuple[Any
     return event, first_token_s, whole_s
 
 
+def _text_of(lines: Sequence[bytes]) -> str:
+    events = (json.loads(line.removeprefix(b"data: ")) for line in lines)
+    return "".join(choice["delta"].get("content") or "" for event in events for choice in event["choices"])
+
+
 @contextmanager
-def running(command: list[str], last_flags: Sequence[str] = ()) -> Iterator[str]:
+def running(
+    command: list[str], last_flags: Sequence[str] = (), environment: dict[str, str] | None = None
+) -> Iterator[str]:
     """Starts a server on a free port, and gives its address once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([*command, "--port", str(port), *last_flags], stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            [*command, "--port", str(port), *last_flags], stdout=log, stderr=log, env=environment
+        ) as process,
     ):
         try:
             while not _is_healthy(url):
