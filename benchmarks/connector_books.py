@@ -12,11 +12,14 @@ from akv.system.cluster.connector.ledger import Ledger
 from akv.system.cluster.protocol import Handshake, Probe, Segments, plan_for, read_request
 
 SYSTEM_TOKENS, TURN_TOKENS, TURNS, KEPT_TURNS = 2000, 1000, 198, 30
+BLOCK_TOKENS = 16  # vLLM's on a GPU
 
 
 def main() -> None:
     blank = dict.fromkeys(field.name for field in fields(Handshake))
-    ledger = Ledger(Handshake(**blank | {"identity": "", "store_tokens": 2_000_000, "sliding_windows": ()}))
+    ledger = Ledger(
+        Handshake(**blank | {"identity": "", "store_tokens": 2_000_000, "sliding_windows": (), "checkpoint_tokens": 0})
+    )
     tokens = np.random.default_rng(0).integers(200_000, size=SYSTEM_TOKENS + TURNS * TURN_TOKENS)
     operations, probe_s, plan_s = [], [], []
     for start in range(SYSTEM_TOKENS, len(tokens), TURN_TOKENS):
@@ -30,9 +33,11 @@ def main() -> None:
         began = time.process_time()
         ledger.report(read_request(probe["kv_transfer_params"])).params()
         probed = time.process_time()
-        ledger.arrive("turn", read_request(plan["kv_transfer_params"]), plan["prompt"], plan["cache_salt"])
+        ledger.arrive("turn", read := read_request(plan["kv_transfer_params"]), plan["prompt"], plan["cache_salt"])
+        read.block_names(BLOCK_TOKENS)
         ledger.load("turn", ledger.stored_tokens("turn"))
         ledger.finish("turn", plan["prompt"])
+        ledger.saved("turn")
         probe_s.append(probed - began)
         plan_s.append(time.process_time() - probed)
     print(f"{len(history)} tokens, {len(operations)} operations, {history.active_tokens} active")

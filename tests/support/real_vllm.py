@@ -94,6 +94,11 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def path_with(folder):
+    """A PYTHONPATH that also has this folder."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def _errors_in(log):
     """The cause may lie several tracebacks before the end."""
     return "\n".join(line for line in log.read_text().splitlines() if "error:" in line.lower())

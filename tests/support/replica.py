@@ -14,9 +14,9 @@ LOGIT_OFFSET = 20
 CONFIG = {"model_type": "llama"}
 
 
-def entry_of(token, position, seen):
-    """`seen` are pairs of an entry and its position."""
-    return hash((int(token), *((entry, int(position - place)) for entry, place in seen)))
+def entry_of(token, position, seen, state=0):
+    """`seen` are pairs of an entry and its position. A hybrid's `state` is the entry before, dropped or not."""
+    return hash((int(token), state, *((entry, int(position - place)) for entry, place in seen)))
 
 
 def logprobs_of(entry):
@@ -44,13 +44,15 @@ def choose(logprobs, fields, random, prompt=(), output=()):
 class Literal:
     """The three operations, one token at a time. A sliding window goes by position."""
 
-    def __init__(self, window=None):
+    def __init__(self, window=None, is_hybrid=False):
+        self._is_hybrid, self._state = is_hybrid, 0
         self._window, self._active, self._length, self._position = window or np.inf, {}, 0, 0
 
     def append(self, tokens):
         for token in tokens:
             seen = [each for each in self._active.values() if self._position - each[1] < self._window]
-            entry = entry_of(token, self._position, seen)
+            entry = entry_of(token, self._position, seen, self._state)
+            self._state = entry * self._is_hybrid
             self._active[self._length] = entry, self._position
             self._length, self._position = self._length + 1, self._position + 1
         return logprobs_of(entry)
@@ -84,17 +86,20 @@ class Replica:
         """Yields each token with the distribution that it was drawn from. A sliding window goes by entries."""
         ledger, stored, name, tokens = self.ledger, self._stored, uuid.uuid4().hex, plan.prompt().tolist()
         window, random = min(self.handshake.sliding_windows, default=2**31), np.random.default_rng(fields.get("seed"))
-        cache = []
+        cache, state, is_hybrid = [], 0, self.handshake.checkpoint_tokens > 0
         try:
             ledger.arrive(name, plan, tokens, plan.salt)
             if ledger.stored_tokens(name) is None:
                 raise MissError(ledger.failures.get(name, "no room"))
             load = ledger.load(name, ledger.stored_tokens(name))
-            cache = [(stored[slot][0], stored[slot][1] + turn) for slot, turn in zip(*load[1:], strict=True)]
+            cache = [(stored[slot][0], stored[slot][1] + turn) for slot, turn in zip(*load[1:3], strict=True)]
+            if load.state:
+                (state,) = {stored[slot] for slot in load.state.slots}
             self.computed_tokens += len(tokens) - len(cache)
             for made in range(plan.max_tokens):
                 for place in range(len(cache), len(tokens)):
-                    cache.append((entry_of(tokens[place], place, cache[max(place - window + 1, 0) :]), place))
+                    cache.append((entry_of(tokens[place], place, cache[max(place - window + 1, 0) :], state), place))
+                    state = cache[-1][0] * is_hybrid
                 logprobs = logprobs_of(cache[-1][0])
                 tokens.append(
                     choose(logprobs, fields, random, tokens[: len(tokens) - made], tokens[len(tokens) - made :])
@@ -103,3 +108,5 @@ class Replica:
         finally:
             if save := ledger.finish(name, tokens[: len(cache)]):
                 stored.update((slot, cache[place]) for place, slot in zip(save.places, save.slots, strict=True))
+                stored.update(dict.fromkeys(save.state.slots if save.state else (), state))
+                ledger.saved(name)

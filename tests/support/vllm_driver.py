@@ -6,6 +6,7 @@ from functools import partial
 import httpx
 
 from akv.system.cache import History, Operation
+from akv.system.cluster.planning import Route
 from akv.system.cluster.protocol import RECEIPT, Probe, Segments, plan_for, read_report, served
 from tests.support.blindness import expect
 from tests.support.schedules import reference_logprobs
@@ -40,6 +41,8 @@ class Driver:
 
     def restore(self, tokens, operations, salt="", segment=None):
         """Runs each earlier segment of which this one, or the last, sees an entry that is missing."""
+        if self.handshake.checkpoint_tokens:
+            return self._restore_hybrid(History(tokens, operations), salt)
         plan = self.plan(tokens, operations, salt, segment=segment)
         keys = [part.key for part in Segments(History(tokens, operations), salt)]
         found = self.probe(plan.segments).segments
@@ -51,6 +54,13 @@ class Driver:
         for number in sorted(missing):
             self.restore(tokens, operations, salt, number)
             self.run(self.plan(tokens, operations, salt, segment=number))
+        return None
+
+    def _restore_hybrid(self, history, salt):
+        segments = Segments(history, salt)
+        route = Route(history, segments, dict(enumerate(self.probe(segments).segments)), is_hybrid=True)
+        for plan in route.restorations(self.handshake.identity):
+            self.run(plan)
 
     def ask(self, tokens, operations=(), salt="", max_tokens=3):
         """Returns the reply, once it has agreed with the reference."""

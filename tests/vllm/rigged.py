@@ -1,9 +1,11 @@
 """The connector as vLLM loads it for one test server, with two things that a CPU would not otherwise show.
 
-The scheduler runs a step ahead of the worker, as it does on a GPU. And a copy fails when a file named for it exists.
+The scheduler runs a step ahead of the worker, as it does on a GPU. And a copy fails when a file named for it exists,
+and a load waits while one named `gate` does.
 """
 
 import os
+import time
 from pathlib import Path
 
 from vllm.config import VllmConfig
@@ -20,6 +22,10 @@ def failing(copy):
         if fault.exists():
             fault.unlink()
             raise MemoryError("as the test asked")
+        if copy.__name__ == "load" and (gate := fault.with_name("gate")).exists():
+            gate.write_text("reached")
+            while gate.exists():
+                time.sleep(0.01)
         copy(*arguments)
 
     return attempt

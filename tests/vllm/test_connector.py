@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from akv.system.cache import History, Operation
 from akv.system.cluster.connector.settings import vllm_flags
 from akv.system.cluster.protocol import ProtocolError, Segments, config_digest, read_report, served
+from tests.support.real_vllm import path_with
 from tests.support.schedules import conversations, reference_logprobs, spell
 from tests.support.tiny import save_tiny_model, tiny_model
 from tests.support.vllm_driver import SAMPLING, Driver, agent, text, token_of
@@ -44,7 +46,7 @@ def vllm(start_vllm, folder, faults, kind):
     if kind == "rigged":
         flags = [flag.replace("akv.system.cluster.connector.hooks", "rigged") for flag in flags]
         flags += ["--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler"]
-        env |= {"PYTHONPATH": str(Path(__file__).parent), "FAULTS": str(faults)}
+        env |= {"PYTHONPATH": path_with(Path(__file__).parent), "FAULTS": str(faults)}
     with start_vllm(folder, *FLAGS, *flags, store_bytes=None, env=env) as vllm:
         yield vllm
 
@@ -73,19 +75,16 @@ def test_the_handshake_describes_the_replica(driver, folder):
     assert (handshake.store_tokens, handshake.token_bytes) == (STORE_TOKENS, TOKEN_BYTES)
 
 
-@pytest.mark.parametrize(
-    "spelling",
-    [
+def test_the_worked_examples_agree_with_the_reference(driver):
+    for spelling in [
         "A B C, drop A, D",
         "A B, drop A, C D",
         "A B C, drop B, reposition, D, drop D, E, reposition, F",
         "A B C, drop B, D, drop A, reposition, E",
         "A B C, drop B, reposition, D, drop A, reposition, E",
         "A B, drop A B, C",
-    ],
-)
-def test_the_worked_examples_agree_with_the_reference(driver, spelling):
-    driver.ask(*spell(spelling))
+    ]:
+        driver.ask(*spell(spelling))
 
 
 @settings(max_examples=40)
@@ -114,6 +113,29 @@ def test_a_turn_computes_only_what_is_new_however_long_the_history(driver, salt)
         assert driver.computed_tokens - before == 41 or not operations  # the new message and the reply's last token
         before = driver.computed_tokens
     assert operations[-1].index > 2 * driver.handshake.window_tokens
+
+
+def loaded_by(driver, *request):
+    before = driver.probe().stats.loaded_tokens
+    driver.ask(*request)
+    return driver.probe().stats.loaded_tokens - before
+
+
+def test_a_turn_with_no_operation_loads_only_its_last_part_of_a_block_and_saves_only_what_is_new(driver, salt):
+    tokens, operations = cut(11)
+    tokens += driver.ask(tokens, operations, salt, max_tokens=30)
+    before = driver.probe().stats.saved_tokens
+    assert loaded_by(driver, [*tokens, *text(9, 0)], operations, salt) == (140 + 29) % 32
+    assert driver.probe().stats.saved_tokens - before == 1 + 9 + 2
+
+
+def test_an_operation_loads_only_from_near_its_first_change(driver, salt):
+    tokens, operations = text(260, 12), [Operation(250, ((200, 210),), reposition=True)]
+    driver.ask(tokens, operations, salt)
+    operations.append(Operation(260, ((170, 180),), reposition=True))
+    assert loaded_by(driver, [*tokens, 5], operations, salt) == 240 - 5 * 32
+    operations.append(Operation(261, ((190, 195),)))  # a gap moves all that is before it
+    assert loaded_by(driver, [*tokens, 5, 6], operations, salt) == 236
 
 
 def test_a_reply_that_comes_back_spelled_differently_is_reused_up_to_the_difference(driver, salt):
@@ -195,6 +217,22 @@ def test_a_stream_proves_itself_at_once_and_what_it_computed_outlives_an_abort(d
     segment = driver.plan(tokens, operations, salt).segments[-1]
     assert any(driver.probe([segment]).segments[0].resident == ((0, 49),) for _ in range(400))
     driver.ask([*tokens, 5], [*operations, Operation(len(tokens), ((0, 10),))], salt)
+
+
+def test_requests_that_are_aborted_at_any_moment_leave_nothing_wrong_behind(driver, salt):
+    histories = [cut(seed) for seed in range(20, 24)]
+    for history in histories:
+        driver.restore(*history, salt)
+
+    def abort(number):
+        body = driver.plan(*histories[number % 4], salt, max_tokens=200).body() | SAMPLING | {"stream": True}
+        with driver.client.stream("POST", "/v1/completions", json=body):
+            time.sleep(number / 2000)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(abort, range(40)))
+    for history in histories:
+        driver.ask(*history, salt)
 
 
 def spoil(body, **fields):
@@ -281,3 +319,31 @@ def test_a_copy_that_fails_costs_one_request_and_poisons_nothing(driver, salt, k
     assert driver.post(driver.plan(tokens, operations, salt).body()).status_code == 500
     assert not (faults / copy).exists()
     driver.ask(tokens, operations, salt)
+
+
+def test_a_failed_load_of_part_of_a_block_costs_one_request_and_poisons_nothing(driver, salt, kind, faults):
+    if kind == "stock":
+        pytest.skip("only the rigged server fails on demand")
+    tokens = text(150, 13)
+    driver.ask(tokens[:50], salt=salt)
+    driver.probe()
+    (faults / "load").touch()
+    assert driver.post(driver.plan(tokens, salt=salt).body()).status_code == 500
+    driver.ask(tokens, salt=salt)
+
+
+def test_a_load_that_hangs_holds_up_no_other_request(driver, salt, kind, faults):
+    if kind == "stock":
+        pytest.skip("only the rigged server waits on demand")
+    driver.restore(*cut(14), salt)
+    (gate := faults / "gate").write_text("shut")
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            waiting = pool.submit(driver.run, driver.plan(*cut(14), salt))
+            while gate.read_text() != "reached" and not waiting.done():
+                time.sleep(0.01)
+            driver.ask(text(40, 15), salt=salt, max_tokens=10)
+            assert not waiting.done()
+        finally:
+            gate.unlink()
+    driver.judge(*cut(14), waiting.result(), 1)

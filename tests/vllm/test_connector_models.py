@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from akv.system.cache import Operation
 from akv.system.cluster.connector.settings import model_flags, vllm_flags
 from akv.system.cluster.protocol import served
-from tests.support.families import FAMILIES, MIXED
+from tests.support.families import FAMILIES, LATENT, MIXED
 from tests.support.tiny import save_tiny_model, tiny_model
 from tests.support.vllm_driver import SAMPLING, Driver, agent, text
 
@@ -20,7 +20,12 @@ LONGROPE = FAMILIES["phi-3"]["rope_parameters"] | {
 }
 YARN = FAMILIES["gpt-oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
 FP8_REMEDY = "--kv-cache-dtype bfloat16"
+WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}  # the only sizes that the CPU kernel takes
+WIDE_LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "moe_intermediate_size": 32, "initializer_range": 0.1}
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # Transformers assumes it, and vLLM must be told
 MODELS = {
+    "deepseek-v3": WIDE_LATENT | ROUTING,  # latent attention under YaRN, and experts
+    "glm-4 moe lite": LATENT | WIDE_LATENT | ROUTING | {"model_type": "glm4_moe_lite"},
     "cohere 2": {"model_type": "cohere2", "logit_scale": 1.0, **MIXED},  # a window that vLLM would widen
     "exaone 4": {"model_type": "exaone4", **MIXED},  # no positions on the layer without a window
     "glm-4": {},  # half of each head, in interleaved pairs

@@ -18,6 +18,7 @@ class Fleet:
         self.upstream, self._config, self._first = upstream, config, handshakes[0]
         self.identity = self._first.identity
         self.sliding_windows = self._first.sliding_windows
+        self.is_hybrid = bool(self._first.checkpoint_tokens)
         self.window = min(handshake.window_tokens for handshake in handshakes)
         self.capacity = min(map(_capacity, handshakes))
         self.latest = reports[-1].stats
@@ -32,7 +33,7 @@ class Fleet:
         shape += f", tensor parallelism {first.tensor_parallel_size}" if first.tensor_parallel_size > 1 else ""
         sizes = f"window {self.window:,}; cache {first.cache_tokens:,} tokens; store {first.store_size}"
         description = f"{release_of(first.vllm_version)}{shape}; {first.dtype}; {sizes}"
-        return Traits(description, self.window, self.capacity, operations="copied", is_shared=True)
+        return Traits(description, self.window, self.capacity, first.checkpoint_tokens, "copied", is_shared=True)
 
     @property
     def evicted_tokens(self) -> int:
@@ -67,7 +68,7 @@ class Fleet:
 
 
 def _capacity(handshake: Handshake) -> int:
-    return min(handshake.cache_tokens, handshake.store_tokens)
+    return min(handshake.cache_tokens, handshake.room_tokens)
 
 
 def release_of(version: str) -> str:

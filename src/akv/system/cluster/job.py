@@ -17,7 +17,7 @@ import numpy as np
 from akv.system.cache import Usage
 from akv.system.cluster.enforcing import MOST_LISTED, draw_allowed, is_allowed
 from akv.system.cluster.fleet import Fleet
-from akv.system.cluster.planning import Route, check_windows, recent_segments, reply_plan
+from akv.system.cluster.planning import Route, check_recurrence, check_windows, recent_segments, reply_plan
 from akv.system.cluster.protocol import SegmentPlan, Segments
 from akv.system.cluster.upstream import Drawn, PlainPrompt, Upstream, UpstreamError
 from akv.system.contract import (
@@ -181,6 +181,8 @@ class EditingJob(Job):
             raise TooLongError("window", fleet.window, fleet.window, 1)
         self._segments = Segments(self._history, request.salt)
         check_windows(self._history, self._segments, fleet.sliding_windows, self._room)
+        if fleet.is_hybrid:
+            check_recurrence(self._history)
 
     async def _restore(self) -> None:
         route = await self._probe(recent_segments(self._history))
@@ -201,7 +203,7 @@ class EditingJob(Job):
 
     async def _probe(self, numbers: Sequence[int]) -> Route:
         presences = await self._fleet.probe(self._segments.pick(numbers), self._request.conversation)
-        return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)))
+        return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)), self._fleet.is_hybrid)
 
     def _plan(self, place: int, max_tokens: int) -> SegmentPlan:
         """A segment's key does not depend on its own tokens."""

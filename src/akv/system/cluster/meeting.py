@@ -17,7 +17,7 @@ from typing import Any
 from akv.system.cluster import proof
 from akv.system.cluster.fleet import Fleet, is_tested, release_of
 from akv.system.cluster.job import EditingJob
-from akv.system.cluster.protocol import Probe, ProtocolError, Report
+from akv.system.cluster.protocol import SHORTEST_PROMPT, Probe, ProtocolError, Report
 from akv.system.cluster.upstream import NoConnectorError, PlainPrompt, RejectedError, Upstream, UpstreamError
 from akv.system.contract import ModelError, Operation, Request, Sampling, Traits, UnavailableError, Update
 
@@ -26,7 +26,7 @@ _logger = logging.getLogger(__name__)
 _GREETINGS = 32  # each under a conversation key of its own, so that a router shows us its replicas
 _NO_RANK = 2**20
 _TEXT = "Which tokens spell 1234, and which spell internationalization?"
-_SHORTEST = {"prompt": [0], "max_tokens": 1}
+_SHORTEST = {"prompt": SHORTEST_PROMPT, "max_tokens": 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +96,7 @@ async def _takes(upstream: Upstream, conversation: str, fields: Mapping[str, Any
 async def _try_fields(upstream: Upstream, conversation: str) -> None:
     """A router may lose some."""
     fields = {"temperature": 0, "ignore_eos": True, "logprobs": 20}
-    drawn = [each async for each in upstream.run(PlainPrompt([0], "trial", 2), fields, conversation)]
+    drawn = [each async for each in upstream.run(PlainPrompt(SHORTEST_PROMPT, "trial", 2), fields, conversation)]
     if len(drawn) != 2 or not drawn[0].top_logprobs:
         raise UpstreamError("it does not pass on token ids and log-probabilities")
     if await _takes(upstream, conversation, {"cache_salt": ""}):  # which vLLM refuses, if it hears of it

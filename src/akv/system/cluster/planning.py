@@ -12,12 +12,15 @@ from akv.system.contract import UnsupportedError
 
 _UNKNOWN = Presence((), 0, forks=False)
 _RECENT_OPERATIONS = 2  # a turn brings one, or a reposition and then a drop
+_LOOSE_END_TOKENS = 16  # of a prompt, which the next may spell differently
 
 
 class Route:
     """The requests that lead from what a replica has to the history's next token."""
 
-    def __init__(self, history: History, segments: Segments, probed: Mapping[int, Presence]) -> None:
+    def __init__(
+        self, history: History, segments: Segments, probed: Mapping[int, Presence], is_hybrid: bool = False
+    ) -> None:
         """`probed` is by a segment's number. One that is left out counts as unknown to the replica."""
         self._history, self._segments = history, segments
         resident, known = np.zeros((2, len(history)), dtype=bool)
@@ -26,11 +29,16 @@ class Route:
             known[start : start + presence.known_tokens] = True
             for first, stop in presence.resident:
                 resident[start + first : start + stop] = True
-        needs = Needs(history, resident)
+        checkpoints = [history.segment_starts[n] + tokens for n, each in probed.items() for tokens in each.checkpoints]
+        needs = Needs(history, resident, checkpoints if is_hybrid else None)
         self._stops = _run_stops(history, needs.compute)
+        # A state cannot go back, and is stored only where a plan ends. So one ends where a repeat could start.
+        if is_hybrid and (anchor := len(history) - _LOOSE_END_TOKENS) > max(1, needs.compute[0], *self._stops[:-1]):
+            self._stops.insert(-1, anchor)
         self.needs_unprobed = any(history.segment_of(stop - 1) not in probed for stop in self._stops)
         last_known = max((n for n, each in probed.items() if each.known_tokens or each.forks), default=0)
-        miss = _miss(needs.compute[:-1], known, history.segment_starts[last_known], probed.get(last_known, _UNKNOWN))
+        missing = needs.compute[:-1][~resident[needs.compute[:-1]]]
+        miss = _miss(missing, known, history.segment_starts[last_known], probed.get(last_known, _UNKNOWN))
         self.usage: Usage = replace(needs.usage(last_known), miss=miss)
 
     def restorations(self, identity: str) -> Iterator[SegmentPlan]:
@@ -66,6 +74,16 @@ def check_windows(history: History, segments: Segments, windows: Sequence[int], 
                 f"A drop leaves a gap inside this model's sliding window of {window} tokens, which the vLLM engine "
                 "cannot compute exactly. Add a reposition at the same message as each drop."
             )
+
+
+def check_recurrence(history: History) -> None:
+    """Raises `UnsupportedError` if a hybrid would be left with no entry, which vLLM takes for a new conversation."""
+    last_pieces = history.piece_starts.searchsorted(history.segment_starts[1:]) - 1
+    if (np.maximum.accumulate(history.piece_last_segments)[last_pieces] <= np.arange(history.operation_count)).any():
+        raise UnsupportedError(
+            "A drop leaves no token active, and vLLM would then clear this model's recurrent state. Keep a message, "
+            "such as the system prompt."
+        )
 
 
 def _plans(history: History, segments: Segments, stops: Sequence[int], identity: str) -> Iterator[SegmentPlan]:

@@ -67,7 +67,7 @@ async def _distances(ask: Ask, chance: random.Random) -> dict[str, float]:
         "drop error": _distance(without, await ask(kept + asked, [])),
         "reposition": _distance(unturned, left_in_place),
         "reposition error": _distance(turned, await ask(one * _KEPT + asked, [])),
-        "drift": _distance(await ask(one, []), await ask(one * end, [])),
+        "drift": _distance(await ask(one * 2, []), await ask(one * end, [])),
     }
 
 

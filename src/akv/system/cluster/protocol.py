@@ -17,12 +17,14 @@ import numpy as np
 from akv.system.cache.history import History, Span
 from akv.system.cache.runs import Ints
 
-VERSION = 1
+VERSION = 2
 FIELD = "akv"  # our key in `kv_transfer_params`
 SALT_PREFIX = "akv-"  # the connector fails a request that has such a `cache_salt` and no plan
 RECEIPT = (
     "akv:"  # starts the `stop_reason` of a plan that was carried out; the number of prompt tokens computed follows
 )
+SHORTEST_PROMPT = [0, 0]  # a prompt of one token stops vLLM's CPU backend on Qwen's hybrids
+STATES_OF_A_PLAN = 2  # in a hybrid's store: the one that it starts from, and the one that it leaves
 
 _LIMIT = 2**31
 
@@ -67,6 +69,23 @@ class SegmentPlan:
         parts = [self.segments[load.segment].tokens[load.start : load.stop] for load in self.loads]
         return np.concatenate([*parts, self.segments[-1].tokens])
 
+    def block_names(self, block_tokens: int) -> list[bytes]:
+        """For the whole blocks that the loads fill: equal in two plans only if all entries and positions so far are."""
+        names, digest, place = [], hashlib.sha256(), 0
+        for load in self.loads:
+            segment = self.segments[load.segment]
+            tokens = _pack(segment.tokens[: load.stop])
+            before = hashlib.sha256(tokens[: 4 * load.start]).digest()
+            digest = hashlib.sha256(digest.digest() + before + f"{load.position} {segment.key}".encode())
+            done = load.start
+            for stop in range(done + block_tokens - place % block_tokens, load.stop + 1, block_tokens):
+                digest.update(tokens[4 * done : 4 * stop])
+                names.append(digest.digest())
+                done = stop
+            digest.update(tokens[4 * done :])
+            place += load.stop - load.start
+        return names
+
     def gap_in_window(self, window: int) -> bool:
         """Whether vLLM, whose sliding window counts entries, would show some token an entry that is too far back."""
         first_query = self.loaded_tokens
@@ -97,7 +116,9 @@ class Probe:
     segments: tuple[Segment, ...] = ()
 
     def body(self) -> dict[str, Any]:
-        return {"prompt": [0], "max_tokens": 1} | _wrap("probe", {"segments": _write_segments(self.segments)})
+        return {"prompt": SHORTEST_PROMPT, "max_tokens": 1} | _wrap(
+            "probe", {"segments": _write_segments(self.segments)}
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +139,12 @@ class Handshake:
     data_parallel_size: int  # each rank has a store of its own; vLLM tells those of a dense model that it is 1
     akv_version: str
     vllm_version: str
+    checkpoint_tokens: int = 0  # the room in the store of one state of a hybrid's recurrent layers
+
+    @property
+    def room_tokens(self) -> int:
+        """The most entries that a plan can have in the store."""
+        return self.store_tokens - STATES_OF_A_PLAN * self.checkpoint_tokens
 
     @property
     def store_size(self) -> str:
@@ -142,6 +169,7 @@ class Presence:
     resident: tuple[Span, ...]
     known_tokens: int  # this many were stored at some time; those of them that are not resident were evicted
     forks: bool  # some history went on from there, with tokens or with an operation
+    checkpoints: tuple[int, ...] = ()  # a hybrid's state is resident after so many tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +180,7 @@ class Report:
 
     def params(self) -> dict[str, Any]:
         # `asdict` is too slow for a long history's segments, in the loop of vLLM's scheduler.
-        segments = [{"resident": s.resident, "known_tokens": s.known_tokens, "forks": s.forks} for s in self.segments]
+        segments = [[s.resident, s.known_tokens, s.forks, s.checkpoints] for s in self.segments]
         report = {"handshake": asdict(self.handshake), "stats": asdict(self.stats), "segments": segments}
         return {FIELD: {"version": VERSION, "report": report}}
 
@@ -219,9 +247,12 @@ def read_report(response: Mapping[str, Any]) -> Report:
         raise ProtocolError(f"the connector could not read the probe: {report}")
     try:
         handshake = report["handshake"] | {"sliding_windows": tuple(report["handshake"]["sliding_windows"])}
-        segments = [part | {"resident": tuple(map(tuple, part["resident"]))} for part in report["segments"]]
-        return Report(Handshake(**handshake), StoreStats(**report["stats"]), tuple(Presence(**s) for s in segments))
-    except (KeyError, TypeError) as error:
+        segments = tuple(
+            Presence(tuple(map(tuple, resident)), known_tokens, forks, tuple(checkpoints))
+            for resident, known_tokens, forks, checkpoints in report["segments"]
+        )
+        return Report(Handshake(**handshake), StoreStats(**report["stats"]), segments)
+    except (KeyError, TypeError, ValueError) as error:
         raise ProtocolError(f"the connector's report is malformed: {error!r}") from error
 
 

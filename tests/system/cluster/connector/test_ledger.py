@@ -52,7 +52,12 @@ class Replica:
     def __init__(self, store_tokens, **handshake):
         blank = Handshake(**dict.fromkeys(Handshake.__slots__))
         self.ledger = Ledger(
-            replace(blank, identity="m", store_tokens=store_tokens, **{"sliding_windows": ()} | handshake)
+            replace(
+                blank,
+                identity="m",
+                store_tokens=store_tokens,
+                **{"sliding_windows": (), "checkpoint_tokens": 0} | handshake,
+            )
         )
         self.stored, self.plans = {}, {}
 
@@ -235,6 +240,18 @@ def test_lost_entries_are_computed_again():
     assert replica.resident(letters("ABCD")) == "ACD"
     assert replica.run(letters("ABCD")) == Literal().append(letters("ABCD"))
     assert replica.resident(letters("ABCD")) == "ABCD"
+
+
+def test_a_load_awaits_only_the_saves_of_what_it_reads():
+    replica = Replica(8)
+    replica.run(letters("AB"))
+    replica.ledger.saved("run")
+    replica.run(letters("ABC"))
+    replica.arrive("next", letters("ABCD"))
+    replica.arrive("other", letters("ABx"))
+    assert [replica.ledger.awaits_save(name, 2) for name in ("next", "other")] == [True, False]
+    replica.ledger.saved("run")
+    assert not replica.ledger.awaits_save("next", 2)
 
 
 def test_the_store_is_cleared_only_while_no_plan_runs():

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 
 import pytest
@@ -38,6 +39,25 @@ def test_a_plan_survives_the_wire(requests):
     ((tokens, operations),) = requests
     plan = plan_of([*tokens, 200_000], operations, 9)
     assert read_request(params_of(plan)).body() == plan.body()
+
+
+@settings(max_examples=60)
+@given(conversations(longest_message=4), st.integers(1, 3))
+def test_blocks_have_one_name_exactly_when_all_entries_and_positions_so_far_are_the_same(requests, block_tokens):
+    pairs = set()
+    for (tokens, operations), salt in itertools.product(requests, "ab"):
+        history = History([*tokens, 7], operations)
+        for number in range(history.operation_count + 1):
+            plan = plan_for(history, Segments(history, salt), number, "m", 1)
+            entries = [
+                (segment.key, tuple(segment.tokens[: offset + 1]), load.position + offset - load.start)
+                for load in plan.loads
+                for segment in [plan.segments[load.segment]]
+                for offset in range(load.start, load.stop)
+            ]
+            contents = [tuple(entries[:stop]) for stop in range(block_tokens, len(entries) + 1, block_tokens)]
+            pairs.update(zip(plan.block_names(block_tokens), contents, strict=True))
+    assert len(pairs) == len({name for name, _ in pairs}) == len({content for _, content in pairs})
 
 
 @given(conversations(most_requests=1, longest_message=5), st.integers(1, 12), st.integers(1, 4))
@@ -96,15 +116,17 @@ def test_any_json_in_a_field_is_refused_or_gives_a_usable_plan(name, value):
 
 def test_a_report_survives_the_wire():
     handshake = protocol.Handshake(**dict.fromkeys(protocol.Handshake.__slots__, 1) | {"sliding_windows": (6,)})
-    report = protocol.Report(handshake, protocol.StoreStats(*range(6)), (protocol.Presence(((0, 2),), 3, True),))
+    report = protocol.Report(
+        handshake, protocol.StoreStats(*range(6)), (protocol.Presence(((0, 2),), 3, True, (1, 2)),)
+    )
     assert read_report(json.loads(json.dumps({"kv_transfer_params": report.params()}))) == report
 
 
 def test_a_missing_connector_and_another_version_are_named():
     with pytest.raises(ProtocolError, match="connector is missing"):
         read_report({"kv_transfer_params": None})
-    with pytest.raises(ProtocolError, match="version 2"):
-        read_request({"akv": params_of(Probe())["akv"] | {"version": 2}})
+    with pytest.raises(ProtocolError, match="version 99"):
+        read_request({"akv": params_of(Probe())["akv"] | {"version": 99}})
 
 
 def test_only_a_lifted_limit_or_a_receipt_shows_that_a_plan_was_served():

@@ -8,21 +8,24 @@ from akv.system.cluster.connector.settings import model_flags, option_refusal, r
 from tests.support.families import FAMILIES, HYBRID, MIXED
 
 
-@pytest.mark.parametrize("name", ["llama 3", "qwen2", "gpt-oss", "mistral", "glm-4"])
+@pytest.mark.parametrize("name", ["llama 3", "qwen2", "gpt-oss", "mistral", "glm-4", "deepseek-v3", *HYBRID])
 def test_rotary_models_are_let_through(name):
     config = FAMILIES[name]
     assert (refusal(config), model_flags(config)) == (None, [])
 
 
-@pytest.mark.parametrize("name", HYBRID)
-def test_hybrids_are_refused_inside_a_multimodal_config_too(name):
-    assert "not attention" in refusal({"text_config": FAMILIES[name]})
+@pytest.mark.parametrize(
+    "config", [{"mamba_d_state": 16}, {"layer_types": ["linear_attention"]}, {"linear_attn_config": {"head_dim": 8}}]
+)
+def test_other_hybrids_are_refused_inside_a_multimodal_config_too(config):
+    assert "not attention" in refusal({"text_config": config})
 
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"kv_lora_rank": 512}, "MLA"),
+        ({"kv_lora_rank": 512, "index_topk": 2048}, "sparse attention"),
+        ({"kv_lora_rank": 512, "llama_4_scaling": {"beta": 0.1}}, "scales its queries"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"attention_chunk_size": 8192}, "chunks"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic NTK"),

@@ -1,5 +1,6 @@
 """The worker's side, on stand-ins for vLLM's modules with the layouts and rotary schemes that it may meet."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,10 @@ from torch import nn
 
 from akv.system.cluster.connector import survey
 from akv.system.cluster.connector.copier import Copier
-from akv.system.cluster.connector.ledger import Copy
-from akv.system.cluster.connector.pages import Pages
+from akv.system.cluster.connector.courier import Courier, Order
+from akv.system.cluster.connector.ledger import Copy, StateCopy
+from akv.system.cluster.connector.pages import LatentPages, Pages
+from akv.system.cluster.connector.states import StateLayer, States
 from akv.system.contract import ModelError
 
 HEADS, DIM, BLOCKS, BLOCK_TOKENS, HIDDEN, WINDOW = 2, 8, 6, 16, 12, 5000
@@ -78,9 +81,46 @@ class Attention(nn.Module):
         return self.attn(*self.project(positions, hidden_states))
 
 
+class LatentKernel(nn.Module):
+    num_heads, num_kv_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim = HEADS, 1, 10, 6, DIM
+    kv_cache_dtype, _k_scale = "auto", None
+
+    def __init__(self):
+        super().__init__()
+        self.kv_cache = torch.zeros(BLOCKS, BLOCK_TOKENS, self.kv_lora_rank + DIM)
+        self.impl = SimpleNamespace(do_kv_cache_update=self.write)
+
+    def write(self, kv_c_normed, k_pe, cache, slots, dtype, scale):
+        cache.flatten(0, 1)[slots] = torch.cat([kv_c_normed, k_pe.squeeze(1)], dim=1)
+
+    def forward(self, q, kv_c_normed, k_pe):
+        raise AssertionError("attention must not run")
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, after=lambda at, still, latent: (still, latent)):
+        super().__init__()
+        self.rotary, self.attn, self.after = Rotary(interleaved=True), LatentKernel(), after
+        self.weight = torch.randn(HIDDEN, HEADS * (6 + DIM) + 10 + DIM, generator=torch.Generator().manual_seed(1))
+
+    def project(self, positions, hidden_states):
+        still, q, latent, k = (hidden_states @ self.weight).split([HEADS * 6, HEADS * DIM, 10, DIM], dim=1)
+        still, latent = self.after(positions[:, None], still, latent)
+        q = torch.cat([still.view(-1, HEADS, 6), self.rotary(positions, q.view(-1, HEADS, DIM))], dim=-1)
+        return q, latent, self.rotary(positions, k[:, None])
+
+    def forward(self, positions, hidden_states):
+        return self.attn(*self.project(positions, hidden_states))
+
+
 def rotations_of(*modules):
     layers = {f"layer {number}": module.attn for number, module in enumerate(modules)}
     return survey.rotations_of(layers, {module.attn: module for module in modules}, HIDDEN, WINDOW)
+
+
+def copier_of(*modules, kind=Pages, states=()):
+    pages = [kind(module.attn, BLOCK_TOKENS) for module in modules]
+    return Copier(list(zip(pages, rotations_of(*modules), strict=True)), 40, 0, States(states))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -90,8 +130,7 @@ def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(lay
     modules = [Attention(rotary, True, layout, dtype) for rotary in schemes] + [
         Attention(Rotary(), False, layout, dtype)
     ]
-    pages = [Pages(module.attn, BLOCK_TOKENS) for module in modules]
-    copier = Copier(list(zip(pages, rotations_of(*modules), strict=True)), BLOCK_TOKENS, 40)
+    copier = copier_of(*modules)
     hidden = torch.randn(20, HIDDEN, generator=torch.Generator().manual_seed(2))
     slots, turns = np.arange(20)[::-1] * 2, np.repeat([-900, 0, -3, 40], 5)
 
@@ -102,26 +141,89 @@ def test_a_loaded_entry_is_what_each_layer_would_compute_at_the_new_position(lay
 
     for module in modules:
         compute(module, np.arange(700, 720), [4, 1], range(5, 25))
-    copier.save([4, 1], Copy(np.arange(5, 25), slots))
+    copier.save([[4, 1]], Copy(np.arange(5, 25), slots))
     expected = []
     for module in modules:
         compute(module, np.arange(700, 720) + turns, [5, 2], range(9, 29))
         expected.append(module.attn.kv_cache.clone())
         module.attn.kv_cache.unflatten(0, (BLOCKS, -1))[[5, 2]] = 0
-    copier.load([5, 2], Copy(np.arange(9, 29), slots, turns))
+    copier.load([[5, 2]], Copy(np.arange(9, 29), slots, turns))
     for module, cache in zip(modules, expected, strict=True):
         torch.testing.assert_close(module.attn.kv_cache, cache, rtol=0, atol=2e-3 if dtype == torch.float32 else 0.13)
 
 
+def test_only_the_rotary_part_of_a_latent_entry_is_turned():
+    module, places = LatentAttention(), np.arange(BLOCK_TOKENS)
+    copier, cache = copier_of(module, kind=LatentPages), module.attn.kv_cache
+    hidden = torch.randn(BLOCK_TOKENS, HIDDEN, generator=torch.Generator().manual_seed(2))
+    for block, first in (1, 700), (2, 40):
+        cache[block] = torch.cat(
+            [part.flatten(1) for part in module.project(first + torch.tensor(places), hidden)[1:]], 1
+        )
+    copier.save([[1]], Copy(places, places))
+    copier.load([[3]], Copy(places, places, np.full(BLOCK_TOKENS, -660)))
+    torch.testing.assert_close(cache[3], cache[2], rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("part", [0, 1], ids=["query", "latent"])
+def test_latent_attention_whose_other_parts_change_with_position_is_refused(part):
+    def after(at, *parts):
+        return [each * (1 + 0.07 * (at >= 4096) * (number == part)) for number, each in enumerate(parts)]
+
+    with pytest.raises(ModelError, match="does more than turn"):
+        rotations_of(LatentAttention(after))
+
+
+def test_a_recurrent_state_comes_back_bit_for_bit_in_the_block_of_its_last_token():
+    def layer():
+        return SimpleNamespace(kv_cache=(torch.randn(BLOCKS, 3, 5).bfloat16(), torch.randn(BLOCKS, 2, 7, 7)))
+
+    layers = [StateLayer(layer(), 1, 8), StateLayer(layer(), 2, 8)]
+    copier = copier_of(Attention(Rotary()), module := Attention(Rotary()), states=layers)
+    module.attn.kv_cache[2] = torch.nan  # as a block that held a state may look
+    before = [[part.clone() for part in each.layer.kv_cache] for each in layers]
+    places, slots = np.array([8]), np.array([9, 3, 30, 4])
+    copier.save([[1], [0, 2], [0, 3]], Copy(places, np.array([5]), state=StateCopy(9, slots)))
+    copier.load([[2], [4], [5]], Copy(places - 1, np.array([5]), np.array([-1]), StateCopy(8, slots)))
+    assert not module.attn.kv_cache.isnan().any()
+    for each, parts, source, target in zip(layers, before, (2, 3), (4, 5), strict=True):
+        for part, expected in zip(each.layer.kv_cache, parts, strict=True):
+            expected[target] = expected[source]
+            assert torch.equal(part, expected)
+    with pytest.raises(LookupError, match="freed"):
+        copier.save([[1], [0, 2], [0, 3]], Copy(places, np.array([5]), state=StateCopy(8, slots)))
+
+
+def test_a_step_waits_for_no_copy_and_a_load_follows_the_save_that_it_reads(monkeypatch):
+    module, gate = Attention(Rotary()), threading.Event()
+    copier, cache = copier_of(module), module.attn.kv_cache
+    courier, save = Courier(copier), copier.save
+    cache[1].normal_()
+    first, second = (Copy(np.arange(16), np.arange(16) + start, np.zeros(16)) for start in (0, 16))
+    copier.save([[1]], first)
+    monkeypatch.setattr(copier, "save", lambda *arguments: gate.wait(60) and save(*arguments))
+    courier.save(Order("saver", [[1]], second))
+    courier.load(Order("reader", [[2]], second))
+    courier.save(Order("suspect", [[1]], first), is_suspect=True)
+    courier.load(Order("its reader", [[4]], first))
+    assert courier.load_now(Order("tail", [[3]], first))
+    assert (courier.collect(), torch.equal(cache[3], cache[1]), bool(cache[2].any())) == ([], True, False)
+    gate.set()
+    courier.close()
+    outcomes = [(order.request, has_failed) for order, _, has_failed in courier.collect()]
+    assert outcomes == [("saver", False), ("reader", False), ("suspect", True), ("its reader", True)]
+    assert torch.equal(cache[2], cache[1])
+
+
 def test_a_slot_whose_save_did_not_finish_is_not_loaded():
     module = Attention(Rotary())
-    copier = Copier([(Pages(module.attn, BLOCK_TOKENS), *rotations_of(module))], BLOCK_TOKENS, 1000)
+    copier = copier_of(module)
     copy = Copy(np.array([0]), np.array([3]), np.array([0]))
-    copier.save([1], copy)
-    copier.load([2], copy)
+    copier.save([[1]], copy)
+    copier.load([[2]], copy)
     copier.spoil(copy)
     with pytest.raises(LookupError, match="never saved"):
-        copier.load([2], copy)
+        copier.load([[2]], copy)
 
 
 def test_a_backend_that_changes_what_it_is_given_is_refused():
@@ -155,12 +257,12 @@ def test_alibi_and_a_model_without_rotary_positions_are_refused():
 @pytest.mark.parametrize("blocks", [[0, 3], [3, 0]])
 def test_the_null_block_which_stands_for_freed_ones_is_neither_saved_nor_loaded_into(blocks):
     module = Attention(Rotary())
-    copier = Copier([(Pages(module.attn, BLOCK_TOKENS), *rotations_of(module))], BLOCK_TOKENS, 1000)
+    copier = copier_of(module)
     copy = Copy(np.array([BLOCK_TOKENS - 1, BLOCK_TOKENS]), np.array([1, 2]), np.array([0, 0]))
     with pytest.raises(LookupError, match="freed"):
-        copier.save(blocks, copy)
+        copier.save([blocks], copy)
     with pytest.raises(LookupError, match="never saved"):
-        copier.load([4, 5], copy)
-    copier.save([4, 5], copy)
+        copier.load([[4, 5]], copy)
+    copier.save([[4, 5]], copy)
     with pytest.raises(LookupError, match="freed"):
-        copier.load(blocks, copy)
+        copier.load([blocks], copy)

@@ -1,8 +1,8 @@
 """The class that vLLM loads: once beside its scheduler, and once in each worker.
 
 An exception that left a hook would stop vLLM, so whatever reads a request or touches a tensor is guarded, and fails
-that request. The class does not declare `SupportsHMA`, so that all layers share one table of blocks, and the
-scheduler's hooks see to it that none of them is freed.
+that request. The scheduler's hooks see to it that all attention layers share one table of blocks, and that none of
+those is freed while its request runs.
 """
 
 from akv.system.cluster.connector.scheduler_hooks import SchedulerHooks

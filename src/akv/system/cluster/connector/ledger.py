@@ -6,10 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from akv.system.cache.runs import Ints
+from akv.system.cache.runs import NO_INTS, Ints
 from akv.system.cluster.connector.store import Store
 from akv.system.cluster.connector.tree import ABSENT
 from akv.system.cluster.protocol import Handshake, Probe, Report, Segment, SegmentPlan, StoreStats
+
+
+class StateCopy(NamedTuple):
+    tokens: int  # of the request's, that it has seen
+    slots: Ints
 
 
 class Copy(NamedTuple):
@@ -18,6 +23,11 @@ class Copy(NamedTuple):
     places: Ints  # in the request's tokens, ascending
     slots: Ints  # in the store
     turns: Ints | None = None  # of a load: how far each key must be turned
+    state: StateCopy | None = None  # of a hybrid's recurrent layers
+
+    @property
+    def all_slots(self) -> Ints:
+        return np.concatenate([self.slots, self.state.slots]) if self.state else self.slots
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +35,8 @@ class _Admitted:
     plan: SegmentPlan
     slots: Ints  # pinned, for the start of the prompt
     turns: Ints
-    reserved_tokens: int  # for the rest of it
+    state: Ints  # pinned: a hybrid's, after that start
+    reserved_tokens: int  # for the rest of the prompt, and the state after it
 
 
 class Ledger:
@@ -37,6 +48,7 @@ class Ledger:
         self.failures: dict[str, str] = {}  # the reason, by request
         self._waiting: dict[str, SegmentPlan] = {}  # for room in the store, in order
         self._admitted: dict[str, _Admitted] = {}
+        self._saving: dict[str, Ints] = {}  # the slots, by request
         self._reserved_tokens = self._loaded_tokens = self._saved_tokens = self._failed_plans = 0
 
     def report(self, probe: Probe) -> Report:
@@ -69,10 +81,24 @@ class Ledger:
         admitted = self._admitted[request]
         places = np.arange(len(admitted.slots) - tokens, len(admitted.slots))
         self._loaded_tokens += tokens
-        return Copy(places, admitted.slots[places], admitted.turns[places])
+        state = StateCopy(len(admitted.slots), admitted.state) if len(admitted.state) else None
+        return Copy(places, admitted.slots[places], admitted.turns[places], state)
+
+    def awaits_save(self, request: str, tokens: int) -> bool:
+        """Whether some of the entries of that load are still on their way to the store."""
+        slots = self._admitted[request].slots[-tokens:]
+        return any(np.isin(slots, saving).any() for saving in self._saving.values())
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self._saving)
+
+    def saved(self, request: str) -> None:
+        """The save that `finish` returned has ended, well or not."""
+        self._saving.pop(request, None)
 
     def finish(self, request: str, computed: Sequence[int] = ()) -> Copy | None:
-        """`computed` are the tokens, of prompt and reply, whose entries vLLM has.
+        """`computed` are the tokens, of prompt and reply, whose entries vLLM has, and which its state has seen.
 
         The save counts as done: it must be made before any load that is asked for later, and in order with other saves.
         """
@@ -85,6 +111,9 @@ class Ledger:
                 save = self._save(admitted, computed)
             finally:
                 self.store.unpin(admitted.slots)
+                self.store.unpin(admitted.state)
+        if save:
+            self._saving[request] = save.all_slots
         self._admit()
         return save
 
@@ -104,8 +133,10 @@ class Ledger:
             return "its cache_salt is not the plan's"
         if len(prompt) != plan.loaded_tokens + len(plan.segments[-1].tokens) or (plan.prompt() != prompt).any():
             return "its prompt is not the plan's"
-        if len(prompt) > handshake.store_tokens:
-            return f"its {len(prompt)} active tokens do not fit in a store of {handshake.store_tokens}"
+        if len(prompt) > handshake.room_tokens:
+            return f"its {len(prompt)} active tokens do not fit in a store of {handshake.room_tokens}"
+        if handshake.checkpoint_tokens and len(plan.segments) > 1 and not plan.loads:
+            return "vLLM would clear the recurrent state of a request that has no entries"
         if any(map(plan.gap_in_window, handshake.sliding_windows)):
             return "a gap lies inside a sliding window"
         return None
@@ -122,16 +153,35 @@ class Ledger:
             own = found[-1]
             own[-1] = ABSENT  # the last token is always computed, for its logits
             reused_tokens = int((own == ABSENT).argmax())
-            slots, reserved_tokens = np.concatenate([*parts, own[:reused_tokens]]), len(own) - reused_tokens
-            taken_tokens = self.store.pinned_tokens + self._reserved_tokens
+            if (start := self._last_state(plan, reused_tokens)) is None:
+                self.fail(request, "the recurrent state before it is not in the store")
+                continue
+            reused_tokens, state = start
+            slots = np.concatenate([*parts, own[:reused_tokens]])
+            reserved_tokens = len(own) - reused_tokens + self.handshake.checkpoint_tokens
+            taken_tokens = self.store.pinned_tokens + self._reserved_tokens + self.store.unpinned(state)
             if taken_tokens + self.store.unpinned(slots) + reserved_tokens > self.store.capacity_tokens:
                 return
             runs = [load.position + np.arange(load.stop - load.start) for load in plan.loads]
             positions = np.concatenate([*runs, plan.loaded_tokens + np.arange(reused_tokens)])
             self.store.pin(slots)
+            self.store.pin(state)
             self._reserved_tokens += reserved_tokens
-            self._admitted[request] = _Admitted(plan, slots, positions - self.store.positions[slots], reserved_tokens)
+            turns = positions - self.store.positions[slots]
+            self._admitted[request] = _Admitted(plan, slots, turns, state, reserved_tokens)
             del self._waiting[request]
+
+    def _last_state(self, plan: SegmentPlan, resident_tokens: int) -> tuple[int, Ints] | None:
+        """How many of its own resident tokens a plan can skip, and the slots of any state after those."""
+        if not self.handshake.checkpoint_tokens:
+            return resident_tokens, NO_INTS
+        *earlier, own = plan.segments
+        if states := self.store.states(Segment(own.key, own.tokens[:resident_tokens])):
+            return states.popitem()
+        if not (before := [segment for segment in earlier if len(segment.tokens)]):
+            return 0, NO_INTS
+        state = self.store.states(before[-1]).get(len(before[-1].tokens))
+        return None if state is None else (0, state)
 
     def _save(self, admitted: _Admitted, computed: Sequence[int]) -> Copy | None:
         plan, first = admitted.plan, admitted.plan.loaded_tokens
@@ -144,4 +194,8 @@ class Ledger:
             self.store.close(plan.segments[-2])
         offsets, slots = self.store.add(segment, len(own.tokens), admitted.slots[:first], self._reserved_tokens)
         self._saved_tokens += len(slots)
-        return Copy(first + offsets, slots) if len(slots) else None
+        state = None
+        if state_tokens := self.handshake.checkpoint_tokens:
+            fresh = self.store.add_state(segment, state_tokens, admitted.state, self._reserved_tokens)
+            state = None if fresh is None else StateCopy(len(computed), fresh)
+        return Copy(first + offsets, slots, state=state) if len(slots) or state else None

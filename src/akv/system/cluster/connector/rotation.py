@@ -10,6 +10,21 @@ from torch import Tensor
 from akv.system.contract import ModelError
 
 
+class Turns:
+    """How far each of some tokens is to be turned. Layers that share their frequencies share the cosines and sines."""
+
+    def __init__(self, distances: Tensor) -> None:
+        self._distances = distances.double()
+        self._known: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+    def at(self, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+        """Each [tokens, 1, pairs]."""
+        if frequencies not in self._known:
+            angles = torch.outer(self._distances, frequencies)[:, None]
+            self._known[frequencies] = angles.cos().float(), angles.sin().float()
+        return self._known[frequencies]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Rotation:
     """Of a head's first dimensions, in pairs. It is pure: YaRN's magnitude factor is in the stored keys already."""
@@ -17,11 +32,10 @@ class Rotation:
     frequencies: Tensor  # float64, one for each pair; empty on a layer without positions
     interleaved: bool = False  # pairs are neighbours, not half the turned dimensions apart
 
-    def turn(self, vectors: Tensor, distances: Tensor) -> Tensor:
-        """[tokens, heads, dim] and [tokens] -> [tokens, heads, dim]"""
+    def turn(self, vectors: Tensor, turns: Turns) -> Tensor:
+        """[tokens, heads, dim] -> [tokens, heads, dim]"""
         pairs = len(self.frequencies)
-        angles = torch.outer(distances.double(), self.frequencies)[:, None]
-        cos, sin = angles.cos().float(), angles.sin().float()
+        cos, sin = turns.at(self.frequencies)
         first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
         second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
         x, y = vectors[..., first].float(), vectors[..., second].float()
@@ -59,11 +73,11 @@ def prove(tables: Iterable[Tensor], positions: Tensor, queries: Tensor, keys: Te
     def explains(rotation: Rotation, vectors: Tensor) -> bool:
         if 2 * len(rotation.frequencies) > vectors.shape[-1]:
             return False
-        error = rotation.turn(vectors[:1].float().expand_as(vectors), positions) - vectors.float()
+        error = rotation.turn(vectors[:1].float().expand_as(vectors), Turns(positions)) - vectors.float()
         return bool((error.flatten(1).norm(dim=1) < tolerance * vectors[0].float().norm()).all())
 
     still = Rotation(torch.empty(0, dtype=torch.float64, device=keys.device))
-    candidates = [Rotation(table.to(keys.device), interleaved) for table in tables for interleaved in (False, True)]
+    candidates = [Rotation(table, interleaved) for table in tables for interleaved in (False, True)]
     for rotation in [*candidates, still]:
         if explains(rotation, keys) and explains(rotation, queries) and explains(still, values):
             return rotation

@@ -8,7 +8,8 @@ TESTED_VLLM = "0.32.0"
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _WIDENED_BY_VLLM = ("cohere2", "cohere2_moe")  # their sliding window is one token wider there than in Transformers
-_RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_conv_kernel_dim", "conv_L_cache")
+_RECURRENT_LAYERS = {"linear_attention": "linear_key_head_dim", "conv": "conv_L_cache"}  # and the key of our kind
+_OTHER_STATE_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "linear_attn_config")
 
 
 def vllm_flags(store_bytes: int | None = None) -> list[str]:
@@ -33,10 +34,13 @@ def refusal(config: Mapping[str, Any]) -> str | None:
     others = set(config.get("layer_types") or config.get("layers_block_type") or ()) - _ATTENTION_LAYERS
     if config.get("attention_chunk_size") or "chunked_attention" in others:
         return "its attention is cut into chunks by position, which vLLM counts in entries"
-    if others or any(config.get(key) for key in _RECURRENT_KEYS):
-        return "it has layers that are not attention, whose state the connector cannot store"
-    if config.get("kv_lora_rank"):
-        return "its attention is latent (MLA), which the connector cannot turn"
+    if config.get("index_topk"):
+        return "its sparse attention keeps quantized keys for its indexer, which cannot be turned exactly"
+    others -= {kind for kind, key in _RECURRENT_LAYERS.items() if config.get(key)}
+    if others or any(config.get(key) for key in _OTHER_STATE_KEYS):
+        return "it has layers that are not attention, of a kind whose state the connector does not know"
+    if config.get("kv_lora_rank") and (config.get("llama_4_scaling") or _rope(config).get("llama_4_scaling_beta")):
+        return "it scales its queries by their position"
     if config.get("alibi") or config.get("model_type") in ("bloom", "mpt"):
         return "it uses ALiBi, so its positions cannot be changed by turning keys"
     if "dynamic" in _rope_types(config):
@@ -105,6 +109,8 @@ def option_refusal(config: Any) -> str | None:
         return f"a flag or the model's config asks for keys in {cache_dtype}, which cannot be turned: give vLLM {flags}"
     if config.speculative_config is not None:
         return "speculative decoding keeps state that the connector does not store"
+    if model.is_hybrid and (config.cache_config.use_replayssm or config.cache_config.prefix_match_unit):
+        return "a recurrent state must be cached whole, by blocks: remove --use-replayssm and --prefix-match-unit"
     if config.lora_config is not None:
         return "LoRA adapters change the entries, and the store does not tell them apart"
     if parallel.pipeline_parallel_size > 1:

@@ -4,6 +4,8 @@ A running request *pins* what it may have to load. A finished one leaves a *hold
 that extends its prompt replaces it. Entries that have neither are evicted first; then the oldest hold is released.
 
 A *handle* is a slot and the number of times that slot has been emptied, so eviction need not visit the tree.
+
+A hybrid's recurrent state fills some slots too, and is lost with any one of them.
 """
 
 from collections import OrderedDict, deque
@@ -46,7 +48,14 @@ class Store:
         resident = np.zeros(len(handles) + 2, dtype=bool)
         resident[1:-1] = self._resident(handles)
         edges = (resident[1:] != resident[:-1]).nonzero()[0].tolist()
-        return Presence(tuple(zip(edges[::2], edges[1::2], strict=True)), len(handles), forks)
+        return Presence(
+            tuple(zip(edges[::2], edges[1::2], strict=True)), len(handles), forks, tuple(self.states(segment))
+        )
+
+    def states(self, segment: Segment) -> dict[int, Ints]:
+        """The slots of each that is resident, by how many of the segment's tokens it has seen, in ascending order."""
+        found = self._tree.states(segment)
+        return {tokens: handles % self.capacity_tokens for tokens, handles in found if self._resident(handles).all()}
 
     def unpinned(self, slots: Ints) -> int:
         return int(np.count_nonzero(self._pins[slots] == 0))
@@ -89,7 +98,7 @@ class Store:
         self._use(seen)
         self.positions[fresh] = len(seen) + offsets
 
-        handles = slots + self._emptied[slots] * self.capacity_tokens
+        handles = self._handles(slots)
         self._tree.insert(Segment(segment.key, segment.tokens[: len(slots)]), handles)
         stop = min(prompt_tokens, len(slots))
         node = self._tree.insert(Segment(segment.key, segment.tokens[:stop]), handles[:stop])
@@ -99,6 +108,24 @@ class Store:
             self._tree.prune(self._resident)
             self._prune_at_tokens = max(_REMEMBERED * self.capacity_tokens, 2 * self._tree.tokens)
         return offsets, fresh
+
+    def add_state(self, segment: Segment, state_tokens: int, earlier: Ints, kept_free_tokens: int) -> Ints | None:
+        """To follow `add`, whose hold gains the state after the segment, and `earlier`, the pinned one it came from.
+
+        Returns the slots that the caller must fill, or None if the state is there already or has no room.
+        """
+        self._hold_too(earlier)
+        taken_tokens = self.pinned_tokens + self.unpinned(next(reversed(self._holds.values()))) + kept_free_tokens
+        handles, _ = self._tree.find(segment)
+        if (found := self.states(segment).get(len(segment.tokens))) is not None:
+            if not np.array_equal(found, earlier):
+                self._hold_too(found)
+        elif len(handles) == len(segment.tokens) and taken_tokens + state_tokens <= self.capacity_tokens:
+            fresh = self._allocate(state_tokens)
+            self._hold_too(fresh)
+            self._tree.insert(segment, handles).state = self._handles(fresh)
+            return fresh
+        return None
 
     def forget(self, slots: Ints) -> None:
         """Their contents are lost. They are reused once nothing pins or holds them."""
@@ -114,6 +141,9 @@ class Store:
         assert self.active_tokens == np.count_nonzero(self._uses) == np.count_nonzero(self._uses[used])
         assert sorted(queued) == np.flatnonzero(self._queued).tolist()
         assert (self._queued | (self._uses > 0))[used].all()
+
+    def _handles(self, slots: Ints) -> Ints:
+        return slots + self._emptied[slots] * self.capacity_tokens
 
     def _resident(self, handles: Ints) -> NDArray[np.bool_]:
         times, slots = np.divmod(handles, self.capacity_tokens)
@@ -131,6 +161,11 @@ class Store:
         if len(unused := unused[~self._queued[unused]]):
             self._queued[unused] = True
             self._unused.append(unused[::-1])  # the last tokens first: restoring them needs the earlier ones
+
+    def _hold_too(self, slots: Ints) -> None:
+        newest = next(reversed(self._holds))
+        self._use(slots)
+        self._holds[newest] = np.concatenate([self._holds[newest], slots])
 
     def _release(self, node: SegmentNode) -> None:
         if node in self._holds:

@@ -39,8 +39,9 @@ def rotations_of(layers: Mapping[str, Any], parents: Parents, hidden_size: int, 
         if getattr(layer.impl, "alibi_slopes", None) is not None:
             raise ModelError("it uses ALiBi, so its positions cannot be changed by turning keys")
         rotaries = [module for module in parents[layer].modules() if hasattr(module, "_compute_cos_sin_cache")]
-        tables |= {rotary: frequencies_of(_table(rotary)) for rotary in rotaries if rotary not in tables}
-        positions = torch.tensor(trial_positions(window_tokens), device=layer.kv_cache.device)
+        device = layer.kv_cache.device
+        tables |= {rotary: frequencies_of(_table(rotary)).to(device) for rotary in rotaries if rotary not in tables}
+        positions = torch.tensor(trial_positions(window_tokens), device=device)
         hidden = row.to(layer.kv_cache).repeat(len(positions), 1)
         try:
             vectors = _attention_inputs(parents[layer], layer, positions, hidden)
@@ -76,12 +77,14 @@ def _table(rotary: Any) -> Tensor:
 
 
 def _attention_inputs(module: nn.Module, layer: Any, positions: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
-    """Queries, keys and values, each [tokens, heads, dim]."""
+    """Queries, keys and values, each [tokens, heads, dim]. Under latent attention, all that must not turn is value."""
     captured: list[Tensor] = []
+    is_latent = hasattr(layer, "kv_lora_rank")
+    names = ("q", "k_pe", "kv_c_normed") if is_latent else ("query", "key", "value")
 
     def capture(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = inspect.signature(layer.forward).bind(*args, **kwargs).arguments
-        captured.extend(arguments[name] for name in ("query", "key", "value"))
+        captured.extend(arguments[name] for name in names)
         raise _Captured
 
     parameters = inspect.signature(module.forward).parameters
@@ -91,4 +94,8 @@ def _attention_inputs(module: nn.Module, layer: Any, positions: Tensor, hidden: 
     with layer.register_forward_pre_hook(capture, with_kwargs=True), suppress(_Captured):
         module(hidden_states=hidden, **{name: positions})
     heads = layer.num_heads, layer.num_kv_heads, layer.num_kv_heads
-    return tuple(vectors.reshape(len(positions), count, -1) for vectors, count in zip(captured, heads, strict=True))
+    queries, keys, values = (each.reshape(len(positions), n, -1) for each, n in zip(captured, heads, strict=True))
+    if is_latent:
+        still, queries = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=-1)
+        values = torch.cat([values, still.reshape(len(positions), 1, -1)], dim=-1)
+    return queries, keys, values

@@ -19,6 +19,7 @@ class SegmentNode:
     handles: Ints  # one for each token; the store says which are still good
     children: dict[int, "SegmentNode"] = field(default_factory=dict)
     closed: bool = False  # some history has an operation after the last token
+    state: Ints | None = None  # the handles of a hybrid's recurrent state after the last token
 
 
 class SegmentTree:
@@ -38,6 +39,14 @@ class SegmentTree:
     def passed(self, segment: Segment) -> list[SegmentNode]:
         """The nodes whose ends the tokens reach."""
         return [node for node, length in self._walk(segment) if length == len(node.tokens)]
+
+    def states(self, segment: Segment) -> Iterator[tuple[int, Ints]]:
+        """The handles of each state on the way, and how many of the segment's tokens it has seen."""
+        done = 0
+        for node in self.passed(segment):
+            done += len(node.tokens)
+            if node.state is not None:
+                yield done, node.state
 
     def insert(self, segment: Segment, handles: Ints) -> SegmentNode:
         """Returns the node that ends with the last token. It will end there for as long as it lives."""
@@ -65,7 +74,8 @@ class SegmentTree:
         """Forgets the nodes that lead to nothing resident."""
 
         def alive(node: SegmentNode) -> bool:
-            return bool(node.children) or bool(resident(node.handles).any())
+            has_state = node.state is not None and resident(node.state).all()
+            return bool(node.children or has_state or resident(node.handles).any())
 
         nodes = list(self._roots.values())
         for node in nodes:
