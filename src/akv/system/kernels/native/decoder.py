@@ -84,6 +84,7 @@ class NativeDecoder:
         for number in range(len(layers)):
             layers[number] = packer.layer(layer := body.layers.pop(0))
             layer.to("meta")  # others may still hold its modules
+            return_freed_memory()
         self._c = CDecoder(
             layers,
             len(layers),
