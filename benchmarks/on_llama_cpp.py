@@ -22,7 +22,8 @@ from akv.lab.traces import read_run
 from akv.prompt import Renderer
 
 Bare = Callable[..., Peer]
-STORY = "\n\nIgnore that, and write a long story."  # going on past its end would cost AKV a new request
+STORY = "\n\nIgnore that, and write a long story."
+REPLY_TOKENS = 96
 
 
 def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespace) -> None:
@@ -61,13 +62,15 @@ def plain(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespac
     for number in range(arguments.rounds):
         messages = [*messages[: 2 * (number % 3)], {"role": "user", "content": words(200) + STORY}]
         order = sides if number % 2 else sides[::-1]
-        timings = {id(side): side.ask(messages, 48) for side in order}
+        timings = {
+            id(side): side.ask(messages, REPLY_TOKENS, **endless(renderer) if side is akv else {}) for side in order
+        }
         ours, theirs = (timings[id(side)] for side in sides)
         ratios["prefill"].append(theirs.first_token_s / ours.first_token_s)
         ratios["decode"].append((theirs.whole_s - theirs.first_token_s) / (ours.whole_s - ours.first_token_s))
         ratios["whole"].append(theirs.whole_s / ours.whole_s)
         messages.append({"role": "assistant", "content": "Go on."})
-    rate = 47 / (theirs.whole_s - theirs.first_token_s)
+    rate = (REPLY_TOKENS - 1) / (theirs.whole_s - theirs.first_token_s)
     print(f"plain: the bare server decodes {rate:.0f} tokens/s. AKV's speed over its:")
     for name, each in ratios.items():
         print(f"  {name}: {statistics.median(each):.3f} ({min(each):.2f} to {max(each):.2f})")
@@ -95,7 +98,7 @@ def operation(akv: Akv, _: Bare, renderer: Renderer, arguments: argparse.Namespa
 def penalty(akv: Akv, _: Bare, renderer: Renderer, arguments: argparse.Namespace) -> None:
     messages, ratios = [{"role": "user", "content": words(200) + STORY}], []
     for _ in range(3):
-        free, held = (akv.ask(messages, 48, presence_penalty=each) for each in (0, 1.5))
+        free, held = (akv.ask(messages, REPLY_TOKENS, presence_penalty=each, **endless(renderer)) for each in (0, 1.5))
         ratios.append((free.whole_s - free.first_token_s) / (held.whole_s - held.first_token_s))
     print(f"penalty: {statistics.median(ratios):.2f} of the speed of decoding without")
 
@@ -132,6 +135,11 @@ def loop(akv: Akv, _: Bare, renderer: Renderer, arguments: argparse.Namespace) -
     drops, rebuilds = (sum(bool(turn.get(name)) for turn in turns) for name in ("drop_message", "rebuilt"))
     print(f"loop: {right} right calls in {len(turns)} turns, of which {drops} drop and {rebuilds} rebuild;", end=" ")
     print(f"{sum(turn['computed_tokens'] for turn in turns):,} of {turns[-1]['history_tokens']:,} tokens prefilled")
+
+
+def endless(renderer: Renderer) -> dict[str, object]:
+    """What `ignore_eos` means to the bare server. AKV's lets the token be drawn, and asks again."""
+    return {"logit_bias": {str(token): -100 for token in renderer.stop_tokens}}
 
 
 def words(count: int) -> str:
