@@ -4,6 +4,7 @@ replay: a recorded run under `auto`, to three windows. The bare server is sent t
 has dropped by then, with `--cache-reuse` and without. Each reply is one token, so both compute the recorded one.
 plain: prefill and decode with no operation due. operation: a drop and reposition, beside computing what it keeps.
 penalty: decoding with a presence penalty, beside none. loop: the model follows a chain of files, to three windows.
+drafts: the bare server alone, held by a grammar to the recorded replies of one window, with its own drafts and without.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import json
 import random
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from machine import describe
-from versus.servers import Akv, Peer, Timing, post, running
+from versus.reciting import reply_tokens
+from versus.servers import NGRAMS, Akv, Peer, Timing, post, running
 
 from akv.lab.traces import read_run
 from akv.prompt import Renderer
@@ -103,6 +106,25 @@ def penalty(akv: Akv, _: Bare, renderer: Renderer, arguments: argparse.Namespace
     print(f"penalty: {statistics.median(ratios):.2f} of the speed of decoding without")
 
 
+def drafts(_: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespace) -> None:
+    messages = read_run(arguments.trace, arguments.run).messages
+    peers = {kind: bare("--spec-type", *kind.split()) for kind in ("none", *NGRAMS)}
+    tokens, seconds = Counter(), Counter()
+    for stop in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
+        prompt, reply = renderer.render(messages[:stop], stable=True).tokens, reply_tokens(renderer, messages[stop])
+        if len(prompt) + len(reply) >= arguments.window:
+            break
+        grammar = "root ::= " + " ".join(f"<[{token}]>" for token in reply)
+        for kind, peer in peers.items():
+            timing = peer.complete(prompt, len(reply), grammar=grammar)
+            tokens[kind] += timing.output_tokens - 1
+            seconds[kind] += timing.whole_s - timing.first_token_s
+    plain_rate = tokens["none"] / seconds["none"]
+    print(f"drafts: {tokens['none']:,} tokens, at {plain_rate:.0f} a second with none")
+    for kind in NGRAMS:
+        print(f"  {kind}: {tokens[kind] / seconds[kind] / plain_rate:.2f}x")
+
+
 def loop(akv: Akv, _: Bare, renderer: Renderer, arguments: argparse.Namespace) -> None:
     """Each file names the next, at random, so a right call shows that the model has read the last result."""
     draw, parameters = random.Random(0), {"type": "object", "properties": {"path": {"type": "string"}}}
@@ -151,7 +173,7 @@ def words(count: int) -> str:
 
 
 def main() -> None:
-    rows = {row.__name__: row for row in (replay, plain, operation, penalty, loop)}
+    rows = {row.__name__: row for row in (replay, plain, operation, penalty, drafts, loop)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("gguf")
     parser.add_argument("--llama-server", default="llama-server")
@@ -163,8 +185,8 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="such as tau-bench's gpt-4o-airline.json")
     parser.add_argument("--run", type=int, default=0)
     arguments = parser.parse_args()
-    if "replay" in arguments.rows and not arguments.trace:
-        parser.error("the replay needs --trace")
+    if {"replay", "drafts"} & {*arguments.rows} and not arguments.trace:
+        parser.error("the replay and the drafts need --trace")
     flags, renderer = ["-c", str(arguments.window), "-np", "1", *arguments.flags], Renderer.load(arguments.gguf)
     serve = [sys.executable, "-m", "akv", "serve", arguments.gguf, "--engine=llamacpp", "--quiet"]
     print(f"{Path(arguments.gguf).name}, {' '.join(flags)}; {describe()}")

@@ -40,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trace", type=Path, help="for the replay, such as tau-bench's gpt-4o-airline.json")
     parser.add_argument("--run", type=int, default=0, help="which run of the trace")
     parser.add_argument("--policy", default="rolling:keep=8", help="for the replay")
+    ways = ["trimming", "drafting"]
+    parser.add_argument("--also", nargs="*", choices=ways, default=ways, help="further sides of the replay")
     parser.add_argument("--coding-runs", type=Path, nargs="+", help="for the drafts: files or folders of recorded runs")
     parser.add_argument("--every", type=int, default=9, help="of their replies, one in so many is timed")
     parser.add_argument("--rewrite-setting", choices=SETTINGS, default="BF16, flash on", help="the peer's")

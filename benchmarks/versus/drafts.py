@@ -19,32 +19,13 @@ from akv.system.embedded.scheduler import Scheduler
 from akv.system.kernels import Layout
 from akv.system.model.load import load_engine
 from versus.race import race
+from versus.reciting import Recording, reply_tokens
+from versus.servers import NGRAMS
 from versus.setup import PROSE, Setup
 from versus.table import Row
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 4096, 256
 _OFF = "AKV, no drafts"
-_NGRAMS = (  # llama.cpp's --spec-type
-    "ngram-simple",
-    "ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 16",
-    "ngram-map-k",
-    "ngram-mod",
-)
-
-
-class Recording:
-    """A guide that makes the model say these tokens, whatever its logits. The drafter does not see it."""
-
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._left = list(reversed(tokens))
-
-    def allowed(self) -> np.ndarray:
-        mask = np.zeros(self._left[-1] + 1, bool)
-        mask[-1] = True
-        return mask
-
-    def advance(self, _: int) -> None:
-        self._left.pop()
 
 
 class Reciter:
@@ -118,11 +99,7 @@ def _turns(setup: Setup, engine: Loop, runs: Sequence) -> Iterator[tuple[Request
             if (count := count + 1) % setup.arguments.every:
                 engine.prepare(request)
                 continue
-            asked = [{"role": "user", "content": "Go on."}]
-            start = len(renderer.render(asked, stable=True).tokens)
-            answered = renderer.render([*asked, run.messages[index]], stable=True)
-            reply = list(answered.tokens[start : answered.message_ends[-1] - 1])
-            yield request, reply[: engine.window - plan.active_tokens]
+            yield request, reply_tokens(renderer, run.messages[index])[: engine.window - plan.active_tokens]
 
 
 def rewriting_a_file(setup: Setup) -> Iterator[Row]:
@@ -135,7 +112,7 @@ def rewriting_a_file(setup: Setup) -> Iterator[Row]:
     setting = setup.arguments.rewrite_setting
     peer = partial(setup.peer, setting, context_tokens=2048)
     starts = {"AKV": partial(setup.akv, drafts=True), _OFF: setup.akv, "llama.cpp, no drafts": peer}
-    starts |= {f"llama.cpp, {name}": partial(peer, "--spec-type", *name.split()) for name in _NGRAMS}
+    starts |= {f"llama.cpp, {name}": partial(peer, "--spec-type", *name.split()) for name in NGRAMS}
     speeds, lengths = {}, {}
     for name, start in starts.items():
         with start() as server:

@@ -1,12 +1,16 @@
 """A recorded run through HTTP, under a policy. The sides take each turn in turn.
 
-Replies have their recorded lengths and not their text, so neither side drafts.
+Replies have their recorded lengths and not their text, so neither side drafts. Only the side that is named for drafting
+does, and it is made to say the recorded text, after one wrong token so that it too computes that again as a prompt.
 """
 
+import json
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -15,12 +19,13 @@ from akv.lab.policies import trim_text
 from akv.lab.traces import read_run
 from akv.planning import Conversation, Plan, Planner, visible
 from akv.system.contract import Traits
+from versus import reciting
 from versus.rates import Depth
 from versus.servers import Akv, Messages, Peer, Timing
 from versus.setup import SETTINGS, Setup
 from versus.table import Row
 
-_DROP, _TRIM = "AKV, dropping", "AKV, trimming"
+_DROP, _TRIM, _DRAFT = "AKV, dropping", "AKV, trimming", "AKV, dropping and drafting"
 _REUSE = ("--cache-reuse", "16")  # the shortest run of tokens that it will look for and move
 _VARIATIONS = ("--ubatch-size 128", "--ubatch-size 2048", "--cache-type-k bf16 --cache-type-v bf16")
 _CLOSE = 1.1  # a second setting that is this near the best is replayed too
@@ -43,11 +48,15 @@ def whole_run(setup: Setup) -> Iterator[Row]:
         sides: dict[str, Callable[[Messages, int], Timing]] = {
             _DROP: partial(akv.ask, cache_policy=policy, cache_salt="drop")
         }
-        if policy != "auto":  # which also writes notes, so that its view is no list of the client's messages
+        trims = "trimming" in setup.arguments.also
+        if trims and policy != "auto":  # which also writes notes, so that its view is no list of the client's messages
             sides[_TRIM] = partial(_trimmed, akv, plans)
+        if "drafting" in setup.arguments.also:
+            drafting = stack.enter_context(_reciting(setup, messages, dict(zip(replies, lengths, strict=True))))
+            sides[_DRAFT] = lambda asked, length: drafting.ask(asked, length, cache_policy=policy, seed=len(asked))
         ours = list(sides)
         for rank, setting in enumerate(settings):
-            for way, flags in (("--cache-reuse", _REUSE), ("trimming", ()))[: 1 if rank else 2]:
+            for way, flags in (("--cache-reuse", _REUSE), ("trimming", ()))[: 2 if trims and not rank else 1]:
                 peer = stack.enter_context(setup.peer(setting, *flags, context_tokens=window))
                 sides[f"llama.cpp, {setting}, {way}"] = partial(_active_tokens_only, peer, plans)
         turns: dict[str, list[Timing]] = {name: [] for name in sides}
@@ -66,6 +75,9 @@ def whole_run(setup: Setup) -> Iterator[Row]:
     work = f"replay of {len(replies)} turns, to {history_tokens:,} tokens"
     details = {"policy": policy, "turns": {name: list(map(asdict, timings)) for name, timings in turns.items()}}
     yield Row(work, "s", total_s(_DROP), total_s(best), best, target=3, details=details)
+    if _DRAFT in ours:
+        ours.remove(_DRAFT)
+        yield Row(f"{work}, drafting", "s", total_s(_DRAFT), total_s(best), best, target=4)
     yield from (Row(work, "s", total_s(_DROP), total_s(other), other) for other in ours[1:])
     for title, unit, field in (
         ("time to first token", "s", "first_token_s"),
@@ -74,6 +86,21 @@ def whole_run(setup: Setup) -> Iterator[Row]:
         for other in (best, *ours[1:]):
             figures = (sum(getattr(turn, field) for turn in turns[name]) for name in (_DROP, other))
             yield Row(f"replay: {title}", unit, *figures, other)
+
+
+@contextmanager
+def _reciting(setup: Setup, messages: Messages, lengths: dict[int, int]) -> Iterator[Akv]:
+    """A server that drafts, and says the message whose index is the request's seed."""
+    (wrong,) = setup.renderer.vocabulary.encode("#").ids
+    replies = {
+        index: [wrong, *reciting.reply_tokens(setup.renderer, messages[index]), *[wrong] * length][:length]
+        for index, length in lengths.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "replies.json")).write_text(json.dumps(list(map(replies.get, range(len(messages))))))
+        program = ["-P", reciting.__file__, str(file)]
+        with setup.akv(cache_tokens=4 * setup.config.max_position_embeddings, drafts=True, program=program) as akv:
+            yield akv
 
 
 def _best_settings(setup: Setup, depth_tokens: int, prompt_tokens: int, output_tokens: int) -> list[str]:

@@ -16,6 +16,13 @@ from akv.prompt import Renderer
 
 Messages = Sequence[dict[str, Any]]
 
+NGRAMS = (  # llama.cpp's --spec-type
+    "ngram-simple",
+    "ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 16",
+    "ngram-map-k",
+    "ngram-mod",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:

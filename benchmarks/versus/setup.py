@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -53,11 +53,16 @@ class Setup:
 
     @contextmanager
     def akv(
-        self, *flags: str, model: str | None = None, cache_tokens: int = 16384, drafts: bool = False
+        self,
+        *flags: str,
+        model: str | None = None,
+        cache_tokens: int = 16384,
+        drafts: bool = False,
+        program: Sequence[str] = ("-m", "akv"),
     ) -> Iterator[Akv]:
         """With no drafts unless asked, since a small model that is made to run on repeats itself."""
         flags += () if drafts else ("--no-drafts",)
-        command = [sys.executable, "-m", "akv", "serve", model or self.model, "--device", "cpu", "--kernels", "native"]
+        command = [sys.executable, *program, "serve", model or self.model, "--device", "cpu", "--kernels", "native"]
         with running([*command, "--threads", str(self.threads), "--kv-cache-tokens", str(cache_tokens), *flags]) as url:
             yield Akv(url)
 
