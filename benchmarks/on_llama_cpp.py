@@ -116,7 +116,7 @@ def drafts(_: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespace
             break
         grammar = "root ::= " + " ".join(f"<[{token}]>" for token in reply)
         for kind, peer in peers.items():
-            timing = peer.complete(prompt, len(reply), grammar=grammar)
+            timing = peer.complete(prompt, len(reply), grammar=grammar, ignore_eos=False)
             tokens[kind] += timing.output_tokens - 1
             seconds[kind] += timing.whole_s - timing.first_token_s
     plain_rate = tokens["none"] / seconds["none"]

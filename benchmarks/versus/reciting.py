@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def reply_tokens(renderer: Renderer, message: dict[str, Any]) -> list[int]:
     """Without the end of its turn."""
     asked = [{"role": "user", "content": "Go on."}]
     answered = renderer.render([*asked, message], stable=True)
-    return list(answered.tokens[len(renderer.render(asked, stable=True).tokens) : answered.message_ends[-1] - 1])
+    tokens = answered.tokens[len(renderer.render(asked, stable=True).tokens) : answered.message_ends[-1]]
+    return list(takewhile(lambda token: token not in renderer.stop_tokens, tokens))
 
 
 def main() -> int:
