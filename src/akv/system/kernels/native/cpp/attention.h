@@ -42,11 +42,12 @@ struct Layout {
 inline void write_entry(const Entries& entries, Int layer, Int slot, const float* keys, const float* values) {
     Int dim = entries.head_dim;
     auto write = [dim](const float* from, Stored* to) {
-        for (Int d = 0; d < dim; d += kPair) {
-            float pair[kPair] = {};
-            std::copy_n(from + d, std::min<Int>(kPair, dim - d), pair);
-            store_pair(to + d, load(pair), load(pair + kLanes));
-        }
+        Int d = 0;
+        for (; d + kPair <= dim; d += kPair) store_pair(to + d, load(from + d), load(from + d + kLanes));
+        if (d == dim) return;
+        float pair[kPair] = {};
+        std::copy(from + d, from + dim, pair);
+        store_pair(to + d, load(pair), load(pair + kLanes));
     };
     for (Int head = 0; head < entries.kv_heads; ++head) {
         Stored* key = entries.keys(layer, head) + slot * entries.entry_size();
@@ -176,12 +177,14 @@ class Attention {
     void accumulate(const Task& task, Int layer, const float* queries, Int stride, float scale, float* partials) const {
         const Group& group = groups_[task.group];
         Int dim = entries_.padded_dim(), starts[ManyColumns::kLimit], stops[ManyColumns::kLimit];
-        for (Int column = 0; column < group.columns; ++column)
+        const float* heads[ManyColumns::kLimit];
+        for (Int column = 0; column < group.columns; ++column) {
             starts[column] = start_key(group, column), stops[column] = stop_key(group, column);
+            heads[column] = queries + offset_of(group, column, stride);
+        }
         float cap = float(entries_.softcap) * kLog2E;
         Softmax softmax({group.columns, entries_.head_dim, dim, starts, stops, cap}, partials);
-        for (Int column = 0; column < group.columns; ++column)
-            softmax.set_query(column, queries + offset_of(group, column, stride), scale * kLog2E);
+        softmax.set_queries(heads, scale * kLog2E);
 
         const Stored* keys = entries_.keys(layer, group.kv_head);
         const Extent* extent = group.extents;
@@ -212,7 +215,7 @@ class Attention {
         softmax.finish();
     }
 
-    void merge(const Group& group, Int layer, const float* partials, float* out) const {
+    void merge(const Group& group, Int layer, float* partials, float* out) const {
         Int dim = entries_.padded_dim(), step = part_floats(group);
         for (Int column = 0; column < group.columns; ++column, partials += partial_floats(dim)) {
             float* to = out + offset_of(group, column, entries_.heads * entries_.head_dim);
@@ -221,14 +224,15 @@ class Attention {
             float most = sink;
             for (Int part = 0; part < group.parts; ++part) most = std::max(most, partials[part * step + dim]);
             float total = sinks ? std::exp2(sink - most) : 0;
-            std::fill_n(to, entries_.head_dim, 0.f);
-            for (Int part = 0; part < group.parts; ++part) {
+            for (Int part = 0; part < group.parts; ++part) {  // the first partial gathers them all
                 const float* partial = partials + part * step;
-                float weight = std::exp2(partial[dim] - most);
+                float weight = partial[dim] == most ? 1 : std::exp2(partial[dim] - most);
                 total += weight * partial[dim + 1];
-                for (Int d = 0; d < entries_.head_dim; ++d) to[d] += weight * partial[d];
+                for (Int d = 0; d < dim; d += kLanes)
+                    store(partials + d,
+                          multiply_add(splat(weight), load(partial + d), part ? load(partials + d) : Floats{}));
             }
-            for (Int d = 0; d < entries_.head_dim; ++d) to[d] /= total;
+            scale_head(partials, entries_.head_dim, 1 / total, to);
         }
     }
 

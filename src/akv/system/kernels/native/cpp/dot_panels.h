@@ -49,30 +49,28 @@ class DotPanels {
     // Each sum is taken in the order of the inputs, so a row's result has the same bits in a tile of any height.
     template <int kRows>
     static void multiply(const Linear& linear, Int panel, const float* x, Floats (*totals)[2]) {
-        const Words* head = static_cast<const Words*>(linear.panels) + static_cast<const Int*>(linear.panels)[panel];
-        const Words* from = head + head_vectors(linear.inputs);
-        const auto* is_whole = reinterpret_cast<const uint8_t*>(head + 2);
-        Floats sum[kRows][2];
-        AKV_UNROLLED(row, kRows) sum[row][0] = sum[row][1] = Floats{};
+        Reader reader(linear, panel);
+        multiply_units<kRows>(linear, panel, x, totals, [&](Int number, Words* unit) { reader.next(number, unit); });
+    }
 
-        for (uint64_t number = 0, count = unit_count(linear.inputs); number < count; ++number) {
-            AKV_UNROLLED(line, 3) __builtin_prefetch(from + kAhead + line, 0, 2);
-            Words unit[4];
-            if (__builtin_expect(is_whole[number / 8] >> number % 8 & 1, 0)) {
-                AKV_UNROLLED(i, 4) unit[i] = from[i];
-                from += 4;
-            } else {
-                unfold(from, unit), from += 3;
-            }
-            const float* inputs = x + number / kUnits * kTileRows * kChunkWords + number % kUnits * 2;
-            AKV_UNROLLED(word, 2)
-                AKV_UNROLLED(row, kRows) {
-                    Words input = load<uint32_t>(inputs + row * kChunkWords + word) + Words{};
-                    AKV_UNROLLED(half, 2) sum[row][half] = multiply_add(input, unit[2 * word + half], sum[row][half]);
-                }
+    // For whole tiles that pass by a panel in turn. The first keeps it unfolded for the rest, which fetch the next one.
+    static void multiply_in_turn(const Linear& linear, Int panel, const float* x, Int turn, Floats (*totals)[2]) {
+        thread_local Scratch scratch;
+        Int count = unit_count(linear.inputs);
+        auto* kept = reinterpret_cast<Words*>(scratch.vectors(4 * count));
+        if (turn == 0) {
+            Reader reader(linear, panel);
+            return multiply_units<kTileRows>(linear, panel, x, totals, [&](Int number, Words* unit) {
+                reader.next(number, unit);
+                AKV_UNROLLED(i, 4) kept[4 * number + i] = unit[i];
+            });
         }
-        AKV_UNROLLED(row, kRows)
-            AKV_UNROLLED(half, 2) totals[row][half] = sum[row][half] * (Floats)head[half];
+        bool fetches = turn <= 3 && (panel + 1) * kPair < linear.outputs;
+        const Words* ahead = fetches ? head_of(linear, panel + 1) + (turn - 1) * count : kept;
+        multiply_units<kTileRows>(linear, panel, x, totals, [&](Int number, Words* unit) {
+            __builtin_prefetch(ahead + fetches * number, 0, 2);
+            AKV_UNROLLED(i, 4) unit[i] = in_register(kept[4 * number + i]);
+        });
     }
 
   private:
@@ -83,6 +81,50 @@ class DotPanels {
 
     static constexpr Int unit_count(Int inputs) { return divide_up(inputs, kChunk) * kUnits; }
     static constexpr Int head_vectors(Int inputs) { return 2 + divide_up(unit_count(inputs), 8 * sizeof(Words)); }
+
+    static const Words* head_of(const Linear& linear, Int panel) {
+        return static_cast<const Words*>(linear.panels) + static_cast<const Int*>(linear.panels)[panel];
+    }
+
+    struct Reader {
+        const uint8_t* is_whole;
+        const Words* from;
+
+        Reader(const Linear& linear, Int panel)
+            : is_whole(reinterpret_cast<const uint8_t*>(head_of(linear, panel) + 2)),
+              from(head_of(linear, panel) + head_vectors(linear.inputs)) {}
+
+        AKV_INLINE void next(uint64_t number, Words* unit) {
+            AKV_UNROLLED(line, 3) __builtin_prefetch(from + kAhead + line, 0, 2);
+            if (__builtin_expect(is_whole[number / 8] >> number % 8 & 1, 0)) {
+                AKV_UNROLLED(i, 4) unit[i] = from[i];
+                from += 4;
+            } else {
+                unfold(from, unit), from += 3;
+            }
+        }
+    };
+
+    template <int kRows, class Read>
+    static AKV_INLINE void multiply_units(const Linear& linear, Int panel, const float* x, Floats (*totals)[2],
+                                          Read read) {
+        Floats sum[kRows][2];
+        AKV_UNROLLED(row, kRows) sum[row][0] = sum[row][1] = Floats{};
+        for (uint64_t number = 0, count = unit_count(linear.inputs); number < count; ++number) {
+            Words unit[4];
+            read(number, unit);
+            const float* inputs = x + number / kUnits * kTileRows * kChunkWords + number % kUnits * 2;
+            AKV_UNROLLED(word, 2)
+                AKV_UNROLLED(row, kRows) {
+                    Words input = load<uint32_t>(inputs + row * kChunkWords + word) + Words{};
+                    AKV_UNROLLED(half, 2) sum[row][half] = multiply_add(input, unit[2 * word + half], sum[row][half]);
+                }
+        }
+        const Words* head = head_of(linear, panel);
+        Floats scales[2] = {(Floats)head[0], (Floats)head[1]};
+        AKV_UNROLLED(row, kRows)
+            AKV_UNROLLED(half, 2) totals[row][half] = sum[row][half] * scales[half];
+    }
 
     template <class Bits>
     static constexpr AKV_INLINE Bits turn_left(Bits bits, int count) {

@@ -21,8 +21,9 @@ class FewColumns {
         for (Int column = 0; column < columns.count; ++column) partial(column)[columns.dim] = kNoScore;
     }
 
-    void set_query(Int column, const float* query, float scale) {
-        for (Int d = 0; d < columns_.head_dim; ++d) unturned_[column * columns_.dim + d] = query[d] * scale;
+    void set_queries(const float* const* heads, float scale) {
+        for (Int column = 0; column < columns_.count; ++column)
+            scale_head(heads[column], columns_.head_dim, scale, unturned_ + column * columns_.dim);
     }
 
     // `next` is fetched from memory meanwhile.
@@ -49,6 +50,7 @@ class FewColumns {
 
   private:
     static constexpr int kMostScored = 3 * kRegisters / 16, kMostSummed = kRegisters == 32 ? 6 : 4;  // at once
+    static constexpr float kHeadroom = 8;  // a score may pass the maximum by this much, which then seldom has to move
     static constexpr int kRows = kTileKeys / kPacked;  // of factors; a tile's halves are packed side by side
 
     Int depth() const { return columns_.dim / kPacked; }
@@ -160,11 +162,13 @@ class FewColumns {
             std::fill_n(scores, std::clamp<Int>(start, 0, tile.count), -INFINITY);
             std::fill(scores + std::clamp<Int>(stop, 0, tile.count), scores + kTileKeys, -INFINITY);
         }
-        float &most = partial(column)[columns_.dim], decay = 1;
         Floats highest = load(scores), sum{};
         AKV_UNROLLED(v, kTileKeys / kLanes) highest = maximum(highest, load(scores + v * kLanes));
-        if (float new_most = maximum_of_lanes(highest); new_most > most)
+        float &most = partial(column)[columns_.dim], decay = 1;
+        if (any_above(highest, most + kHeadroom)) {
+            float new_most = maximum_of_lanes(highest);
             decay = power_of_two(splat(most - new_most))[0], most = new_most;
+        }
         Floats top = splat(most);
         AKV_UNROLLED(v, kRows / kLanes) store(scores + v * kLanes, weights_of(scores + v * kLanes, kRows, top, sum));
         totals_[column] = multiply_add(totals_[column], splat(decay), sum);

@@ -26,7 +26,8 @@ inline void rms_norm(const Norm& norm, const float* x, Int size, float* y) {
     float sum = sum_of_lanes(squares);
     for (Int i = whole; i < size; ++i) sum += x[i] * x[i];
     float scale = 1 / std::sqrt(sum / size + float(norm.epsilon));
-    for (Int i = 0; i < size; ++i) y[i] = x[i] * scale * norm.weight[i];
+    for (Int i = 0; i < whole; i += kLanes) store(y + i, load(x + i) * scale * load(norm.weight + i));
+    for (Int i = whole; i < size; ++i) y[i] = x[i] * scale * norm.weight[i];
 }
 
 // A row of x, or zeros for null, into its tile: [chunks][kTileRows][kChunkWords]. The inner loop needs one pointer.
@@ -34,16 +35,19 @@ template <class Panels>
 void pack_row(const float* x, Int inputs, const Norm& norm, float* to) {
     thread_local Scratch scratch;
     Int depth = round_up(inputs, Panels::kChunk);
-    float* row = scratch.floats(depth);
-    if (!x)
-        inputs = 0;
-    else if (norm.weight)
-        rms_norm(norm, x, inputs, row);
-    else
-        std::copy_n(x, inputs, row);
-    std::fill(row + inputs, row + depth, 0.f);
+    if (!x || norm.weight || depth > inputs) {
+        float* row = scratch.floats(depth);
+        if (!x)
+            inputs = 0;
+        else if (norm.weight)
+            rms_norm(norm, x, inputs, row);
+        else
+            std::copy_n(x, inputs, row);
+        std::fill(row + inputs, row + depth, 0.f);
+        x = row;
+    }
     for (Int k = 0; k < depth; k += Panels::kChunk, to += kTileRows * Panels::kChunkWords)
-        Panels::pack_chunk(row + k, to);
+        Panels::pack_chunk(x + k, to);
 }
 
 inline void write_vector(Floats values, Output output, Int column, Int columns, float* row) {
@@ -103,12 +107,21 @@ void apply_panels(Threads& threads, const Linear& linear, const Norm& norm, cons
     Int blocks = divide_up(tiles, block_tiles(tile_words));
     Int panels = divide_up(linear.outputs, kPair);
     threads.for_each(blocks * panels, [&](Int item) {
-        Int block = item / panels;
-        for (Int tile = tiles * block / blocks; tile < tiles * (block + 1) / blocks; ++tile) {
+        Int block = item / panels, panel = item % panels, start = tiles * block / blocks,
+            stop = tiles * (block + 1) / blocks;
+        for (Int tile = start; tile < stop; ++tile) {
             Int first = tile * kTileRows, count = std::min<Int>(kTileRows, rows - first);
+            const float* column = y + panel * (output == Output::kGate ? kLanes : kPair);
+            for (Int row = first; row < first + count; ++row) {
+                __builtin_prefetch(column + row * y_stride, 1);
+                if (output != Output::kGate) __builtin_prefetch(column + row * y_stride + kLanes, 1);
+            }
             Floats totals[kTileRows][2];
-            multiply_tile<Panels>(linear, item % panels, packed + tile * tile_words, count, totals);
-            write_tile(linear, item % panels, totals, count, output, y + first * y_stride, y_stride);
+            if (stop - start > 2 && count == kTileRows)
+                Panels::multiply_in_turn(linear, panel, packed + tile * tile_words, tile - start, totals);
+            else
+                multiply_tile<Panels>(linear, panel, packed + tile * tile_words, count, totals);
+            write_tile(linear, panel, totals, count, output, y + first * y_stride, y_stride);
         }
     });
 }

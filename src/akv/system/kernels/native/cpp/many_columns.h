@@ -7,60 +7,74 @@ class ManyColumns {
   public:
     static constexpr int kWidth = 3;  // vectors in a block of columns
     static constexpr int kBlock = kWidth * kLanes;
-    static constexpr Int kLimit = 192;  // their queries and sums fit in the second-level cache
+    static constexpr Int kLimit = 192 * kPacked;  // their queries and sums fit in the second-level cache
 
     ManyColumns(const Columns& columns, float* partials)
         : columns_(columns), blocks_(divide_up(columns.count, kBlock)), partials_(partials) {
         thread_local Scratch state, entries;
         Int vectors = blocks_ * block_vectors();
         state_ = state.vectors(vectors);
-        std::fill_n(state_, vectors, Floats{});
-        for (Int block = 0; block < blocks_; ++block) std::fill_n(most(block), kWidth, splat(kNoScore));
+        for (Int block = 0; block < blocks_; ++block) {
+            std::fill(sums(block), queries(block + 1), Floats{});
+            std::fill_n(most(block), kWidth, splat(kNoScore));
+        }
         row_ = entries.floats(columns.dim + kTileKeys * (depth() + stride()));
         std::fill_n(row_, columns.dim, 0.f);
         keys_ = row_ + columns.dim, values_ = keys_ + kTileKeys * depth();
     }
 
-    void set_query(Int column, const float* query, float scale) {
-        float* to = reinterpret_cast<float*>(queries(column / kBlock)) + column % kBlock;
-        for (Int d = 0; d < columns_.head_dim; ++d) row_[d] = query[d] * scale;
-        pack_head(row_, columns_.dim, keys_);
-        for (Int d = 0; d < depth(); ++d) std::memcpy(to + d * kBlock, keys_ + d, sizeof(float));
+    void set_queries(const float* const* heads, float scale) {
+        for (Int first = 0; first < blocks_ * kBlock; first += kLanes) {
+            for (Int lane = 0; lane < kLanes; ++lane) {
+                scale_head(heads[std::min(first + lane, columns_.count - 1)], columns_.head_dim, scale, row_);
+                pack_head(row_, columns_.dim, keys_ + lane * depth());
+            }
+            Floats* to = queries(first / kBlock) + first % kBlock / kLanes;
+            for (Int d = 0; d < depth(); d += kLanes)
+                copy_transposed(keys_ + d, depth(), reinterpret_cast<float*>(to + d * kWidth), kBlock, kLanes);
+        }
     }
 
     // With so many queries, it is less work to turn the copy of each key the other way.
     void add(const Tile& tile, const Tile& next) {
-        copy(tile, next);
+        copy(tile);
+        Lookahead ahead(next, columns_.dim);
+        int pace = divide_up(kTileKeys * columns_.dim / kPair, blocks_ * (kTileKeys + columns_.dim) / kHeight);
         for (Int block = 0; block < blocks_; ++block) {
             Int last_column = std::min(columns_.count, (block + 1) * kBlock) - 1;
             Int count = std::min(tile.count, columns_.stops[last_column] - tile.first);
             if (count <= 0 || columns_.starts[block * kBlock] >= tile.first + count) continue;
             Floats scores[kTileKeys * kWidth], decays[kWidth];
-            for (Int key = 0; key < count; key += kHeight)
+            for (Int key = 0; key < count; key += kHeight) {
+                ahead.advance(pace);
                 multiply(keys_ + key * depth(), depth(), 1, queries(block), depth(), nullptr, scores + key * kWidth);
+            }
             if (columns_.cap) cap_scores(columns_.cap, count * kWidth, reinterpret_cast<float*>(scores));
             if (columns_.stops[block * kBlock] < tile.first + count || columns_.starts[last_column] > tile.first)
                 mask(tile, block, count, scores);
             if (count % kPacked) std::fill_n(scores + count++ * kWidth, kWidth, splat(-INFINITY));
             weigh(block, count, scores, decays);
-            for (Int d = 0; d < columns_.dim; d += kHeight)
+            for (Int d = 0; d < columns_.dim; d += kHeight) {
+                ahead.advance(pace);
                 multiply(values_ + d, 1, stride(), scores, count / kPacked, decays, sums(block) + d * kWidth);
+            }
         }
     }
 
     void finish() {
-        for (Int column = 0; column < columns_.count; ++column) {
-            const float* from = reinterpret_cast<float*>(sums(column / kBlock)) + column % kBlock;
-            float* to = partials_ + column * partial_floats(columns_.dim);
-            for (Int d = 0; d < columns_.dim + 2; ++d) to[d] = from[d * kBlock];
+        Int dim = columns_.dim, step = partial_floats(dim);
+        for (Int first = 0; first < columns_.count; first += kLanes) {
+            const float* from = reinterpret_cast<float*>(sums(first / kBlock)) + first % kBlock;
+            for (Int d = 0; d < step; d += kLanes)
+                copy_transposed(from + d * kBlock, kBlock, partials_ + first * step + d, step, columns_.count - first);
         }
     }
 
   private:
     static constexpr int kHeight = kRegisters / 4;  // with kWidth sums each, this fills the registers
 
-    // A block's state is rows of kWidth vectors: the queries as factors; dim sums; the maximum; the total.
-    Int block_vectors() const { return (depth() + columns_.dim + 2) * kWidth; }
+    // A block's state is rows of kWidth vectors: the queries as factors; dim sums; the maximum; the total; padding.
+    Int block_vectors() const { return (depth() + partial_floats(columns_.dim)) * kWidth; }
     Floats* queries(Int block) const { return state_ + block * block_vectors(); }
     Floats* sums(Int block) const { return queries(block) + depth() * kWidth; }
     Floats* most(Int block) const { return sums(block) + columns_.dim * kWidth; }
@@ -68,12 +82,20 @@ class ManyColumns {
     Int depth() const { return columns_.dim / kPacked; }
     Int stride() const { return columns_.dim + 16; }  // not a power of two, or a column would share a few cache sets
 
-    AKV_INLINE void copy(const Tile& tile, const Tile& next) const {
+    // A square of kLanes rows, of whose columns at most `count` are written.
+    static void copy_transposed(const float* from, Int from_step, float* to, Int to_step, Int count) {
+        Floats rows[kLanes];
+        AKV_UNROLLED(i, kLanes) rows[i] = load(from + i * from_step);
+        transpose(rows);
+        AKV_UNROLLED(i, kLanes)
+            if (i < count) store(to + i * to_step, rows[i]);
+    }
+
+    AKV_INLINE void copy(const Tile& tile) const {
         Int dim = columns_.dim;
         for (Int key = 0; key < round_up(tile.count, kHeight); ++key) {
             const Stored* entry = tile.keys[key];
             for (Int d = 0; d < dim; d += kPair) {
-                __builtin_prefetch(next.keys[key] + d), __builtin_prefetch(next.keys[key] + dim + d);
                 Floats first, second;
                 load_pair(entry + d, first, second);
                 store(row_ + d, first), store(row_ + d + kLanes, second);
@@ -106,20 +128,23 @@ class ManyColumns {
     }
 
     void mask(const Tile& tile, Int block, Int count, Floats* scores) const {
-        for (Int column = block * kBlock; column < std::min(columns_.count, (block + 1) * kBlock); ++column) {
-            float* own = reinterpret_cast<float*>(scores) + column % kBlock;
-            for (Int key = 0; key < std::min(count, columns_.starts[column] - tile.first); ++key)
-                own[key * kBlock] = -INFINITY;
-            for (Int key = std::max<Int>(0, columns_.stops[column] - tile.first); key < count; ++key)
-                own[key * kBlock] = -INFINITY;
+        for (int v = 0; v < kWidth; ++v) {
+            Integers starts, stops;
+            for (int lane = 0; lane < kLanes; ++lane) {
+                Int column = std::min(block * kBlock + v * kLanes + lane, columns_.count - 1);
+                starts[lane] = columns_.starts[column] - tile.first, stops[lane] = columns_.stops[column] - tile.first;
+            }
+            for (int key = 0; key < count; ++key)
+                scores[key * kWidth + v] =
+                    (starts <= key) & (key < stops) ? scores[key * kWidth + v] : splat(-INFINITY);
         }
     }
 
     AKV_INLINE void weigh(Int block, Int count, Floats* scores, Floats* decays) const {
         Floats highest[kWidth], sum[kWidth];
         AKV_UNROLLED(v, kWidth) highest[v] = most(block)[v], sum[v] = Floats{};
-        for (Int key = 0; key < count; ++key)
-            AKV_UNROLLED(v, kWidth) highest[v] = maximum(highest[v], scores[key * kWidth + v]);
+        for (const Floats *at = scores, *end = scores + count * kWidth; at < end; at += kPacked * kWidth)
+            AKV_UNROLLED(v, kWidth) highest[v] = maximum(highest[v], maximum(at[v], at[(kPacked - 1) * kWidth + v]));
         for (Int row = 0; row < count / kPacked; ++row)
             AKV_UNROLLED(v, kWidth) {
                 const float* from = reinterpret_cast<float*>(scores + row * kPacked * kWidth + v);

@@ -164,6 +164,16 @@ AKV_INLINE float maximum_of_lanes(Floats vector) {
     }
 }
 
+AKV_INLINE bool any_above(Floats vector, float bound) {
+#if defined(__AVX512F__) && AKV_LANES == 16
+    return _mm512_cmp_ps_mask(vector, splat(bound), _CMP_GT_OQ);
+#elif defined(__AVX__) && AKV_LANES == 8
+    return _mm256_movemask_ps((Floats)(vector > bound));
+#else
+    return maximum_of_lanes(vector) > bound;
+#endif
+}
+
 // Of kLanes vectors, in place. It only moves bits.
 template <int kStep = 1>
 AKV_INLINE void transpose(Floats* vectors) {

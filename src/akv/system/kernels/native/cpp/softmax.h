@@ -1,7 +1,7 @@
 // Online softmax of some queries over tiles of keys: what `FewColumns` and `ManyColumns` share, with their interface.
 //
 // A column is one query head of one token. All the columns here share a key head, so each key is read once for all.
-// Set each query once, then `add` each tile, then `finish`. Scores are in base 2.
+// Set the queries, then `add` each tile, then `finish`. Scores are in base 2.
 // With the dot product, queries and weights are rounded to bfloat16, like the keys and values that they multiply.
 #pragma once
 
@@ -75,6 +75,12 @@ class Lookahead {
 
 // A column's partial result is `dim` weighted sums, then the maximum score and the sum of the weights.
 constexpr Int partial_floats(Int dim) { return dim + kLanes; }
+
+AKV_INLINE void scale_head(const float* x, Int size, float scale, float* to) {
+    Int d = 0;
+    for (; d + kLanes <= size; d += kLanes) store(to + d, load(x + d) * scale);
+    for (; d < size; ++d) to[d] = x[d] * scale;
+}
 
 // A query or a key as factors, in the order of a stored key. `to` may be `x`.
 AKV_INLINE void pack_head(const float* x, Int dim, float* to) {

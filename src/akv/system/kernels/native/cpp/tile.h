@@ -22,6 +22,10 @@ template <class Panels>
 struct EvenPanels {
     static Int bytes(Threads&, const Stored*, Int outputs, Int inputs) { return Panels::size_bytes(outputs, inputs); }
 
+    static void multiply_in_turn(const Linear& linear, Int panel, const float* x, Int, Floats (*totals)[2]) {
+        Panels::template multiply<kTileRows>(linear, panel, x, totals);
+    }
+
     static void pack(Threads& threads, const Stored* weight, Int outputs, Int inputs, void* panels) {
         threads.for_each(divide_up(outputs, kPair),
                          [&](Int panel) { Panels::pack_panel(weight, outputs, inputs, panel, panels); });
