@@ -9,6 +9,7 @@ import numpy as np
 
 from akv.system.cache import History, Operation
 from akv.system.cluster.connector.ledger import Ledger
+from akv.system.cluster.planning import recent_segments
 from akv.system.cluster.protocol import Handshake, Probe, Segments, plan_for, read_request
 
 SYSTEM_TOKENS, TURN_TOKENS, TURNS, KEPT_TURNS = 2000, 1000, 198, 30
@@ -27,7 +28,7 @@ def main() -> None:
             operations.append(Operation(start, ((oldest, oldest + TURN_TOKENS),), reposition=True))
         history = History(tokens[: start + TURN_TOKENS], operations)
         segments = Segments(history)
-        messages = Probe(tuple(segments)), plan_for(history, segments, len(operations), "", 1)
+        messages = Probe(tuple(segments.pick(recent_segments(history)))), plan_for(history, segments, len(operations), "", 1)
         probe, plan = (json.loads(json.dumps(message.body())) for message in messages)
 
         began = time.process_time()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from akv.system.cluster.connector.settings import TESTED_VLLM
+from akv.system.cluster.foresight import Foresight
 from akv.system.cluster.protocol import Handshake, Presence, Probe, ProtocolError, Report, Segment
 from akv.system.cluster.upstream import Upstream
 from akv.system.contract import ModelError, Traits, UnavailableError
@@ -19,6 +20,7 @@ class Fleet:
         self.identity = self._first.identity
         self.sliding_windows = self._first.sliding_windows
         self.is_hybrid = bool(self._first.checkpoint_tokens)
+        self.foresight = Foresight()
         self.window = min(handshake.window_tokens for handshake in handshakes)
         self.capacity = min(map(_capacity, handshakes))
         self.latest = reports[-1].stats

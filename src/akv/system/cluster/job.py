@@ -8,6 +8,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -18,7 +19,7 @@ from akv.system.cache import Usage
 from akv.system.cluster.enforcing import MOST_LISTED, draw_allowed, is_allowed
 from akv.system.cluster.fleet import Fleet
 from akv.system.cluster.planning import Route, check_recurrence, check_windows, recent_segments, reply_plan
-from akv.system.cluster.protocol import SegmentPlan, Segments
+from akv.system.cluster.protocol import Presence, SegmentPlan, Segments
 from akv.system.cluster.upstream import Drawn, PlainPrompt, Upstream, UpstreamError
 from akv.system.contract import (
     Generation,
@@ -177,6 +178,7 @@ class EditingJob(Job):
         super().__init__(request, fleet.upstream, fleet.traits, stop_tokens)
         self._fleet = fleet
         self._usage: Usage | None = None
+        self._guessed_tokens: int | None = None  # that the prompt needs computed, for the first plan to check
         if self._history.peak_positions == fleet.window:  # vLLM wants room for a token after each segment
             raise TooLongError("window", fleet.window, fleet.window, 1)
         self._segments = Segments(self._history, request.salt)
@@ -185,7 +187,9 @@ class EditingJob(Job):
             check_recurrence(self._history)
 
     async def _restore(self) -> None:
-        route = await self._probe(recent_segments(self._history))
+        if self._usage and not self.reply:
+            self._fleet.foresight.was_wrong()
+        route = self._guess() or await self._probe(recent_segments(self._history))
         if route.needs_unprobed:
             route = await self._probe(range(self._history.operation_count + 1))
         if route.usage.computed_tokens < self._least_to_compute:
@@ -201,6 +205,21 @@ class EditingJob(Job):
             # The prompt's last token is in a segment before the reply's, so no later plan would compute it.
             await self._first_token(self._plan(0, 1), {"temperature": 0})
 
+    def _guess(self) -> Route | None:
+        """A hybrid's turn is several plans, and a router holds a failed plan against a prefill worker."""
+        if self._usage or self._fleet.is_hybrid or self._upstream.is_split:
+            return None
+        history, (last,) = self._history, self._segments.pick([self._history.operation_count])
+        if not len(last.tokens) or not (presence := self._fleet.foresight.guess(self._request.conversation, last)):
+            return None
+        lengths = {n: history.segment_stops[n] - history.segment_starts[n] for n in recent_segments(history)}
+        whole = {number: Presence(((0, length),), length, forks=False) for number, length in lengths.items()}
+        route = Route(history, self._segments, whole | {history.operation_count: presence})
+        if route.usage.computed_tokens > (self._generation.most_computed_tokens or len(history)):
+            return None
+        self._guessed_tokens = route.usage.computed_tokens
+        return route
+
     async def _probe(self, numbers: Sequence[int]) -> Route:
         presences = await self._fleet.probe(self._segments.pick(numbers), self._request.conversation)
         return Route(self._history, self._segments, dict(zip(numbers, presences, strict=True)), self._fleet.is_hybrid)
@@ -208,11 +227,16 @@ class EditingJob(Job):
     def _plan(self, place: int, max_tokens: int) -> SegmentPlan:
         """A segment's key does not depend on its own tokens."""
         history = self._history.extended(self.reply[:place])
-        return reply_plan(history, self._segments, self._fleet.identity, max_tokens)
+        new_tokens, self._guessed_tokens = self._guessed_tokens, None
+        return replace(reply_plan(history, self._segments, self._fleet.identity, max_tokens), new_tokens=new_tokens)
 
     def _update(self, drawn: Drawn) -> Update:
         assert self._usage
-        return self._generation.add(drawn.token, self._usage, drawn.logprob, drawn.top_logprobs)
+        update = self._generation.add(drawn.token, self._usage, drawn.logprob, drawn.top_logprobs)
+        if self._is_finished and not self._request.guide:  # whose last tokens may be forced, and never computed
+            (last,) = self._segments.pick([self._history.operation_count])
+            self._fleet.foresight.remember(self._request.conversation, last, self.reply)
+        return update
 
 
 def _check_unbiased(sampling: Sampling) -> None:

@@ -56,6 +56,7 @@ class SegmentPlan:
     segments: tuple[Segment, ...]
     loads: tuple[Load, ...]
     max_tokens: int
+    new_tokens: int | None = None  # if no probe went before: it fails unless the store lacks just so many of its last
 
     @property
     def salt(self) -> str:
@@ -105,6 +106,7 @@ class SegmentPlan:
             "segments": _write_segments(self.segments),
             "loads": [list(load) for load in self.loads],
             "max_tokens": self.max_tokens,
+            "new_tokens": self.new_tokens,
         }
         return {"prompt": self.prompt().tolist(), "cache_salt": self.salt, "max_tokens": 1} | _wrap("plan", plan)
 
@@ -268,13 +270,16 @@ def read_request(params: Any) -> SegmentPlan | Probe:
         return Probe(_read_segments(*_fields(message, "segments")))
     if kind != "plan":
         raise ProtocolError("expected a plan or a probe")
-    identity, listed, loads, max_tokens = _fields(message, "identity", "segments", "loads", "max_tokens")
+    names = "identity", "segments", "loads", "max_tokens", "new_tokens"
+    identity, listed, loads, max_tokens, new_tokens = _fields(message, *names)
     segments = _read_segments(listed)
     if not segments or not len(segments[-1].tokens):
         raise ProtocolError("a plan needs a token of its own")
     if not isinstance(identity, str) or not _is_integer(max_tokens) or max_tokens < 1:
         raise ProtocolError("a plan needs an identity and a positive max_tokens")
-    return SegmentPlan(identity, segments, _read_loads(loads, segments), max_tokens)
+    if new_tokens is not None and not _is_integer(new_tokens):
+        raise ProtocolError("new_tokens must be an integer or null")
+    return SegmentPlan(identity, segments, _read_loads(loads, segments), max_tokens, new_tokens)
 
 
 def _read_loads(rows: Any, segments: Sequence[Segment]) -> tuple[Load, ...]:

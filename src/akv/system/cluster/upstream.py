@@ -60,6 +60,7 @@ class Upstream:
 
     def __init__(self, url: str, key: str | None = None, socket_path: str | None = None) -> None:
         self.ranks = 1  # data-parallel engines behind each address, each with a store of its own
+        self.is_split = False  # into prefill and decode workers, as a probe's answer shows
         self.takes_biases = True  # a vLLM that drafts refuses `logit_bias` and `min_p`
         self._url, self._socket_path = url, socket_path
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}

@@ -157,6 +157,9 @@ class Ledger:
                 self.fail(request, "the recurrent state before it is not in the store")
                 continue
             reused_tokens, state = start
+            if plan.new_tokens not in (None, len(own) - reused_tokens):
+                self.fail(request, "the store has changed since the turn before, so the server will ask what it has")
+                continue
             slots = np.concatenate([*parts, own[:reused_tokens]])
             reserved_tokens = len(own) - reused_tokens + self.handshake.checkpoint_tokens
             taken_tokens = self.store.pinned_tokens + self._reserved_tokens + self.store.unpinned(state)
