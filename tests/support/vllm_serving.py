@@ -4,10 +4,12 @@ import contextlib
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from tests.support.blindness import MARGIN
+from tests.support.blindness import MARGIN, expect
+from tests.support.exactness import reference
 from tests.support.wire import complete, connect
 
 SERVE = [sys.executable, "-m", "akv", "serve"]
@@ -39,6 +41,15 @@ def rows_of(reply):
 def assert_same(reply, wanted):
     assert rows_of(reply)[0] == rows_of(wanted)[0]
     assert rows_of(reply)[1] == pytest.approx(rows_of(wanted)[1], abs=TOLERANCE)
+
+
+def assert_exact(model, request, updates):
+    """An engine's whole reply, against the reference."""
+    rows_of = partial(reference, model, request.tokens, reply=tuple(update.token for update in updates[:-1]))
+    assert len(updates) == request.sampling.max_tokens
+    for update, row in zip(updates, expect(rows_of, request.operations, TOLERANCE), strict=True):
+        tokens, logprobs = zip(*update.top_logprobs, strict=True)
+        assert logprobs == pytest.approx(row[list(tokens)].tolist(), abs=TOLERANCE)
 
 
 def assert_operations_tell(embedded, fields, *with_fewer):

@@ -107,8 +107,8 @@ def option_refusal(config: Any) -> str | None:
         # Under `auto`, vLLM does what the model's config asks for. The flag takes no float32.
         flags = "--dtype bfloat16 --kv-cache-dtype bfloat16" if dtype == "float32" else f"--kv-cache-dtype {dtype}"
         return f"a flag or the model's config asks for keys in {cache_dtype}, which cannot be turned: give vLLM {flags}"
-    if config.speculative_config is not None:
-        return "speculative decoding keeps state that the connector does not store"
+    if config.speculative_config and (config.speculative_config.method != "ngram" or model.is_hybrid):
+        return "the connector stores no drafter's state, and takes only `ngram` drafts, on models that are not hybrids"
     if model.is_hybrid and (config.cache_config.use_replayssm or config.cache_config.prefix_match_unit):
         return "a recurrent state must be cached whole, by blocks: remove --use-replayssm and --prefix-match-unit"
     if config.lora_config is not None:
