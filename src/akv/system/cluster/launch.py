@@ -90,8 +90,8 @@ def _check_python(python: str) -> None:
         cause = error.strerror if isinstance(error, OSError) else "it is not Python 3.11 or newer"
         raise ModelError(f"cannot run {python}: {cause}") from error
     if missing := found.stdout.split():
-        packages = {"vllm": f"vllm=={settings.TESTED_VLLM}", "akv": "."}
         raise ModelError(
-            f"{python} lacks {' and '.join(missing)}. In a checkout of AKV, run `{python} -m pip install "
-            f"{' '.join(map(packages.__getitem__, missing))}`, or name a Python that has both with --vllm-python."
+            f"{python} lacks {' and '.join(missing)}. vLLM needs an environment of its own: in a checkout of AKV, run "
+            f"`python -m venv vllm-env && vllm-env/bin/pip install vllm=={settings.TESTED_VLLM} .`, and add "
+            "--vllm-python vllm-env/bin/python."
         )
