@@ -32,6 +32,7 @@ class Fleet:
     def traits(self) -> Traits:
         first, count = self._first, len(self._evicted_tokens)
         shape = f", {count} replicas seen" if count > 1 else ""
+        shape += ", separate prefill and decode" if self.upstream.is_split else ""
         shape += f", tensor parallelism {first.tensor_parallel_size}" if first.tensor_parallel_size > 1 else ""
         sizes = f"window {self.window:,}; cache {first.cache_tokens:,} tokens; store {first.store_size}"
         description = f"{release_of(first.vllm_version)}{shape}; {first.dtype}; {sizes}"

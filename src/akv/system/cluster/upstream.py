@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from akv.system.cluster import handover
 from akv.system.cluster.protocol import FIELD, Probe, ProtocolError, Report, SegmentPlan, read_report, served
 
 _TIMEOUT = httpx.Timeout(600, connect=5)  # a prompt may wait long in vLLM's queue, and nothing is sent meanwhile
@@ -72,10 +73,16 @@ class Upstream:
 
     async def probe(self, probe: Probe, conversation: str, rank: int | None = None) -> Report:
         """Raises `ProtocolError` where no connector of our version answers."""
-        answer = await self.complete(probe.body(), conversation, rank)
-        if FIELD not in (answer.get("kv_transfer_params") or {}):
+        body = probe.body()
+        if not probe.segments:  # a greeting, which either kind of upstream must understand
+            body |= handover.carried(body)
+        answer = await self.complete(body, conversation, rank)
+        if FIELD not in (params := answer.get("kv_transfer_params") or {}):
             raise NoConnectorError("the connector is missing, or a router lost its messages")
-        return read_report(answer)
+        if handover.DECODER not in params:
+            return read_report(answer)
+        self.is_split = True
+        return handover.joined(read_report(answer), read_report({"kv_transfer_params": params[handover.DECODER]}))
 
     async def complete(self, body: Mapping[str, Any], conversation: str, rank: int | None = None) -> dict[str, Any]:
         async with self._post(body, conversation, rank) as response:
@@ -134,7 +141,7 @@ class Upstream:
         headers = {"X-Session-ID": conversation}
         if rank is not None or self.ranks > 1:
             headers["X-data-parallel-rank"] = str(self.rank_of(conversation) if rank is None else rank)
-        url = f"{self._url}/v1/completions"
+        url, body = f"{self._url}/v1/completions", handover.carried(body) if self.is_split else body
         async with self._client() as client, client.stream("POST", url, json=body, headers=headers) as response:
             if not response.is_success:
                 raise _failure(response.status_code, (await response.aread()).decode(errors="replace"))
