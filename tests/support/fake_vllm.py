@@ -16,7 +16,8 @@ from socketserver import ThreadingTCPServer
 
 import numpy as np
 
-from akv.system.cluster.protocol import RECEIPT, SALT_PREFIX, Probe, config_digest, read_request
+from akv.system.cluster.handover import DECODER
+from akv.system.cluster.protocol import FIELD, RECEIPT, SALT_PREFIX, Probe, config_digest, read_request
 from tests.support.replica import Literal, MissError, Replica, choose
 
 BLOCK_TOKENS = 4
@@ -33,12 +34,12 @@ class FakeVllm(ThreadingTCPServer):
         self.lock = threading.RLock()
         self.reset()
 
-    def reset(self, *replicas, key=None, are_ranks=False, drafts=False, loses=()):
+    def reset(self, *replicas, key=None, are_ranks=False, drafts=False, loses=(), decoder=None):
         """A replica that is None lacks the connector. Ranks go by their own header, and without it take turns.
 
-        `loses` are fields that the router leaves out.
+        `loses` are fields that the router leaves out. With a `decoder`, the replicas only prefill.
         """
-        self.drafts, self.loses, self.prefixes = drafts, loses, set()
+        self.drafts, self.loses, self.decoder, self.prefixes = drafts, loses, decoder, set()
         self.replicas, self.key, self.are_ranks = list(replicas) or [Replica()], key, are_ranks
         self.bodies, self.is_down, self.aborted = [], False, threading.Event()
         self.before_request = lambda body: None
@@ -91,6 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         if body.get("cache_salt") == "" or (server.drafts and (body.get("logit_bias") or body.get("min_p"))):
             return self._answer(400, {"error": {"message": "not supported"}})
         replica, params = server.replicas[number], body.get("kv_transfer_params")
+        if server.decoder:  # the router has overwritten them
+            params = "vllm_xargs" in body and {FIELD: json.loads(body["vllm_xargs"][FIELD])}
         if not params and not body.get("stream"):
             tokens = list(body["prompt"].encode()) if isinstance(body["prompt"], str) else body["prompt"]
             return self._answer(200, {"choices": [{"prompt_token_ids": tokens}], "system_fingerprint": "vllm-0.0-1f"})
@@ -98,6 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(message, Probe):
             with server.lock:
                 params = replica and replica.ledger.report(message).params()
+                if server.decoder:
+                    params = (params or {}) | {DECODER: server.decoder.ledger.report(Probe()).params()}
             return self._answer(200, {"choices": [{"finish_reason": "length"}], "kv_transfer_params": params})
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")

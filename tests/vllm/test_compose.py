@@ -65,7 +65,7 @@ def test_it_comes_up_and_stays_healthy_when_a_replica_dies(services, vllm_python
         running[name].wait()
 
     def answers():
-        fields = {"cache_policy": "full", "drop_message": {"2": [1]}, "reposition": [2], "max_tokens": 3, **PROBE}
+        fields = {"drop_message": {"2": [1]}, "reposition": [2], "max_tokens": 3, **PROBE}
         return [complete(client, **fields, prompt_cache_key=f"agent {number}") for number in range(16)]
 
     running = {}

@@ -44,7 +44,7 @@ def converse(client, turns=24):
         history += [{"role": "assistant", "tool_calls": [call]}, result]
     assert 1 <= rebuilds <= turns // 4
     assert sum(each["cached_tokens"] for each in counters) > sum(each["computed_tokens"] for each in counters)
-    refusal = post(client, cache_policy="full", drop_message={"2": [1]})
+    refusal = post(client, drop_message={"2": [1]})
     assert (refusal.status_code, "cannot drop or reposition" in refusal.text) == (400, True)
     return counters
 

@@ -23,7 +23,7 @@ from tests.support.vllm_driver import text
 from tests.support.vllm_serving import SERVE, assert_exact, serving
 
 MODEL = tiny_model(head_dim=32)
-ROUTER = ["--vllm-pd-disaggregation", "--health-check-interval-secs=2", "--health-failure-threshold=2"]
+ROUTER = ["--vllm-pd-disaggregation", "--health-check-interval-secs=2"]
 
 
 @pytest.fixture(scope="module")
