@@ -52,7 +52,7 @@ def extents_and_restoration(setup: Setup) -> Iterator[Row]:
 
     start = history[: count * _KEPT_TOKENS]
     result = race(setup, "extents", decode, {"many": (cut, history, cuts), "AKV, one extent": (whole, start, [])}, {})
-    yield result.row(f"decode at depth {len(start):,} in {count} extents", "many", "AKV, one extent", target=0.9)
+    yield result.row(f"decode at depth {len(start):,} in {count} extents", "many", "AKV, one extent", target=0.95)
 
     waits: dict[bool, list[float]] = {True: [], False: []}
     for stop in range(2, 2 + 8 * setup.rounds):

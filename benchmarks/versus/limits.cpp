@@ -1,4 +1,5 @@
-// Prints the best that some threads can do here: GFLOP/s of multiply-adds, and GB/s read from memory.
+// Prints the best that some threads can do here: GFLOP/s of multiply-adds, and GB/s read from memory. Then the bytes
+// that the kernels need for a 16-bit weight.
 #include <sys/mman.h>
 
 #include <chrono>
@@ -55,6 +56,7 @@ int main(int, char** arguments) {
 #endif
     std::memset(memory, 1, count * kBytes);
     double operations = 2. * kSteps * kSums * kLanes * kPacked;
-    std::printf("%.1f %.1f\n", count * operations / least_seconds(count, [](int) { multiply(); }) / 1e9,
-                count * kBytes / least_seconds(count, [=](int id) { read_memory(memory + id * kBytes); }) / 1e9);
+    std::printf("%.1f %.1f %.1f\n", count * operations / least_seconds(count, [](int) { multiply(); }) / 1e9,
+                count * kBytes / least_seconds(count, [=](int id) { read_memory(memory + id * kBytes); }) / 1e9,
+                kDot ? 1.5 : 2);
 }

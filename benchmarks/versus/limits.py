@@ -15,6 +15,7 @@ from akv.system.kernels.native.build import SOURCES, THIS_CPU
 class Limits:
     peak_gflop_per_s: float
     memory_gb_per_s: float
+    bytes_a_16_bit_weight: float
 
     @classmethod
     def measure(cls, threads: int) -> Self:
@@ -28,7 +29,8 @@ class Limits:
         attention = 2 * mean_depth * config.num_hidden_layers * config.num_attention_heads * _head_dim(config)
         return self.peak_gflop_per_s * 1e9 / (2 * (_weights_in_layers(config) + attention))
 
-    def decode(self, config: Any, mean_depth: float, bytes_a_weight: float = 2) -> float:
+    def decode(self, config: Any, mean_depth: float, bytes_a_weight: float | None = None) -> float:
+        bytes_a_weight = bytes_a_weight or self.bytes_a_16_bit_weight
         weights = _weights_in_layers(config) + config.vocab_size * config.hidden_size
         cache = 2 * mean_depth * config.num_hidden_layers * config.num_key_value_heads * _head_dim(config)
         return self.memory_gb_per_s * 1e9 / (weights * bytes_a_weight + 2 * cache)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from versus.limits import Limits
 from versus.race import race
 from versus.servers import Akv, Messages, Peer
 from versus.setup import SETTINGS, Setup
@@ -51,14 +52,15 @@ def prefill_and_decode(setup: Setup) -> Iterator[Row]:
             for server in (ours, *(peers[name] for name in {*settings["prefill"], *settings["decode"]})):
                 depth.fill(server)
             for kind, title, speed, limit in (
-                ("prefill", f"prefill {prefill_tokens}", depth.prefill, setup.limits.prefill),
-                ("decode", "decode", depth.decode, setup.limits.decode),
+                ("prefill", f"prefill {prefill_tokens}", depth.prefill, Limits.prefill),
+                ("decode", "decode", depth.decode, Limits.decode),
             ):
                 work = f"{label} {kind}"
                 result = race(setup, work, speed, {"AKV": ours}, {name: peers[name] for name in settings[kind]})
                 mean_depth = tokens + (prefill_tokens if kind == "prefill" else decode_tokens) / 2
                 title += f" at depth {tokens:,}"
-                yield result.row(title, "AKV", target=_TARGETS[work], limit=limit(setup.config, mean_depth))
+                peaks = Limits.measure(setup.threads)  # beside each row, since a shared host's speed wanders
+                yield result.row(title, "AKV", target=_TARGETS[work], limit=limit(peaks, setup.config, mean_depth))
 
 
 def _worth_trying(setup: Setup, label: str, kind: str) -> list[str]:

@@ -2,10 +2,17 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from akv.system.kernels.layout import Attend, AttentionShape, Layout, Window
+from akv.system.kernels.layout import Attend, AttentionShape, Ints, Layout, Window
 from akv.system.kernels.native.library import CEntries, CLayout, Library
 from akv.system.kernels.storage import Storage
+
+
+def _turns_undoing(shape: AttentionShape, shifts: bytes) -> tuple[NDArray[np.float32], Ints]:
+    """A turn for each distinct shift, and which of them each shift has."""
+    distinct, numbers = np.unique(np.frombuffer(shifts, np.int64), return_inverse=True)
+    return shape.turns(-distinct), numbers
 
 
 class NativeAttention:
@@ -29,7 +36,7 @@ class NativeAttention:
             None if self._sinks is None else self._sinks.ctypes.data,
         )
         # One step of decoding has the shifts of the step before.
-        self._turns_undoing = lru_cache(maxsize=1)(lambda shifts: shape.turns(-np.array(shifts)))
+        self._turns_undoing = lru_cache(maxsize=1)(partial(_turns_undoing, shape))
 
     def storage(self) -> Storage:
         entries = self._entries.view(self.shape.layers * self.shape.kv_heads, self.c.capacity, -1)
@@ -38,9 +45,8 @@ class NativeAttention:
     def describe(self, layout: Layout) -> CLayout:
         """The layout as the kernel takes it, with each shift replaced by the turn of the query that undoes it."""
         layout, passed = self._window.narrow(layout) if self._window else (layout, None)
-        extents, turn_of_shift = layout.extents.copy(), dict[int, int]()
-        extents[:, 2] = [turn_of_shift.setdefault(shift, len(turn_of_shift)) for shift in extents[:, 2].tolist()]
-        turns = self._turns_undoing(tuple(turn_of_shift))
+        extents = layout.extents.astype(np.int64)
+        turns, extents[:, 2] = self._turns_undoing(extents[:, 2].tobytes())
         tables = (layout.slots, layout.segments, extents, turns, passed)
         arrays = [np.ascontiguousarray(table) for table in tables if table is not None]
         described = CLayout(len(layout.slots), len(layout.segments), *(array.ctypes.data for array in arrays))

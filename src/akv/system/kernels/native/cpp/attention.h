@@ -198,6 +198,7 @@ class Attention {
                 const Stored* start = keys + (extent->first_slot + offset) * entries_.entry_size();
                 for (Int i = 0; i < run; ++i, start += entries_.entry_size()) tile.keys[key + i] = start;
                 std::fill_n(tile.turns + key, run, layout_.turns + extent->turn * entries_.head_dim);
+                if (run < count) fetch(tile.turns[key], entries_.head_dim);
                 key += run, offset += run;
             }
             std::fill(tile.keys + count, std::end(tile.keys), tile.keys[count - 1]);

@@ -26,6 +26,7 @@ class ManyColumns {
     void set_queries(const float* const* heads, float scale) {
         for (Int first = 0; first < blocks_ * kBlock; first += kLanes) {
             for (Int lane = 0; lane < kLanes; ++lane) {
+                if (Int later = first + lane + kLanes; later < columns_.count) fetch(heads[later], columns_.head_dim);
                 scale_head(heads[std::min(first + lane, columns_.count - 1)], columns_.head_dim, scale, row_);
                 pack_head(row_, columns_.dim, keys_ + lane * depth());
             }

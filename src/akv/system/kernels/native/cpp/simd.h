@@ -68,6 +68,10 @@ AKV_INLINE void store(void* to, Vector vector) {
     std::memcpy(to, &vector, sizeof vector);
 }
 
+AKV_INLINE void fetch(const float* from, Int count) {
+    for (Int at = 0; at < count; at += 16) __builtin_prefetch(from + at);
+}
+
 // For a vector that several instructions read. GCC would load it again in each, and the loads would set the pace.
 template <class Vector>
 AKV_INLINE Vector in_register(Vector vector) {

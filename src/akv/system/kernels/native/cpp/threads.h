@@ -1,7 +1,7 @@
 // A pool of threads for loops that last microseconds, on a machine where other programs want the cores too.
 //
 // A loop ends when its items are done, not when every thread has shown up, so a thread that has lost its core holds
-// up nothing unless it was inside an item. Waiting is a short spin and then sleep.
+// up nothing unless it was inside an item. Waiting is a short spin, then yielding, and then sleep.
 #pragma once
 
 #include <atomic>
@@ -16,13 +16,16 @@ class Signal {
   public:
     template <class Condition>
     void wait(Condition is_met) {
-        auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+        auto started = std::chrono::steady_clock::now();
+        std::chrono::nanoseconds waited;
         do {
             for (int spin = 0; spin < 64; ++spin) {
                 if (is_met()) return;
                 relax();
             }
-        } while (std::chrono::steady_clock::now() < deadline);
+            waited = std::chrono::steady_clock::now() - started;
+            if (waited > kSpin) std::this_thread::yield();
+        } while (waited < kAwake);
         std::unique_lock<std::mutex> lock(mutex_);
         ++sleepers_;
         changed_.wait(lock, is_met);
@@ -36,6 +39,9 @@ class Signal {
     }
 
   private:
+    // Python takes most of a millisecond between two steps, and a core that has slept is slow to start.
+    static constexpr std::chrono::microseconds kSpin{100}, kAwake{1500};
+
     static void relax() {
 #if defined(__SSE2__)
         _mm_pause();
