@@ -16,7 +16,7 @@ import machine
 from versus import on_vllm
 from versus.servers import Akv, PlainVllm, Timing
 
-WINDOW = 2304  # about what an agent has when it starts to forget
+WINDOW = 2304  # an agent starts to forget at about 2,000 tokens, to leave room for its next turn
 SYSTEM_WORDS, EXCHANGE_WORDS, REPLY_TOKENS = 250, (60, 120), (16, 32)  # each of these words is one token
 EARLIER_EXCHANGES, TURNS_AT_A_TIME = 6, 3
 WORDS = "the order was sent to a red house near river and we found two small boxes of old books in it today"
