@@ -128,6 +128,15 @@ def test_a_decode_worker_fails_a_plan_that_no_prefill_worker_has_carried_out(url
     assert [post(address, body).status_code for address in (pair[1].url, url)] == [500, 200]
 
 
+def test_a_decode_worker_fetches_nothing_once_the_lease_has_run_out(url, pair):
+    for late_s, status in (0, 200), (30, 500):
+        body = new_plan(url)
+        params = post(pair[0].url, body, kv_transfer_params={"do_remote_decode": True}).json()["kv_transfer_params"]
+        params[handover.LEASE_END] -= late_s
+        assert post(pair[1].url, body, kv_transfer_params=params).status_code == status
+    assert "lease has run out" in pair[1].log.read_text()
+
+
 def test_the_server_check_passes(url, folder, capsys):
     with serving([*SERVE, folder, "--port=0", "--quiet", "--upstream", url]) as (client, _):
         status = cli.main(["check", "server", str(client.base_url), "--model", str(folder), "--json"])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from akv.system.cache import History
-from akv.system.cluster.handover import PREFILLED, objection
+from akv.system.cluster.handover import PREFILLED, Leases, objection
 from akv.system.cluster.planning import reply_plan
 from akv.system.cluster.protocol import Segments
 from akv.system.contract import Request, Sampling, UnavailableError
@@ -46,3 +46,13 @@ def test_a_decode_worker_answers_only_what_a_prefill_worker_has_vouched_for():
     changes += [{"decoder": replace(handshake, **each)} for each in ({"identity": "other"}, {"refusal": "LoRA"})]
     changes += [{"prompt": given["prompt"][::-1]}, {"salt": "other", "params": params | {PREFILLED: "other"}}]
     assert all(objection(plan, **given | change) for change in changes)
+
+
+def test_a_lease_lasts_while_steps_come_and_is_not_revived_after_a_stall():
+    leases = Leases(30)
+    leases.ends["one"] = leases.grant(0)
+    for now in range(0, 100, 4):
+        leases.renew(now)
+    assert leases.holds("one", 100)
+    leases.renew(112)  # vLLM's own may have ended at 111: the last heartbeat was at 91 or later
+    assert not leases.holds("one", 112)

@@ -15,7 +15,32 @@ from typing import Any
 from akv.system.cluster.protocol import FIELD, Handshake, Report, SegmentPlan
 
 PREFILLED = "akv_prefilled"  # from the prefill worker: the `cache_salt` of the plan that it carried out
+LEASE_END = "akv_lease_end"  # from the prefill worker: until when its blocks are safe to fetch, by the wall clock
 DECODER = "akv_decoder"  # from the decode worker: its own answer to a probe, beside the prefill worker's
+
+
+class Leases:
+    """A prefill worker reuses blocks that it has not heard of for `seconds`, and vLLM would fetch them all the same.
+
+    A decode worker that takes steps sends a heartbeat every sixth of that time, which is good for two thirds of it.
+    Both spans are cut short here, to allow for the fetch and for clocks that differ.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.ends: dict[str, float] = {}  # by request, on a decode worker
+
+    def grant(self, now: float) -> float:
+        return now + self._seconds * 2 / 3
+
+    def renew(self, now: float) -> None:
+        """At each step."""
+        for name, end in self.ends.items():
+            if now < end:
+                self.ends[name] = max(end, now + self._seconds / 3)
+
+    def holds(self, name: str, now: float) -> bool:
+        return now < self.ends[name]
 
 
 def carried(body: Mapping[str, Any]) -> dict[str, Any]:

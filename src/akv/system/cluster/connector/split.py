@@ -6,6 +6,7 @@
 
 import copy
 import json
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,7 @@ class AKVSplitConnector(MultiConnector):
         self._ours, self._nixl = self._connectors
         self._decodes: bool = vllm_config.kv_transfer_config.kv_role == "kv_consumer"
         self._loaded_tokens: dict[str, int] = {}  # of each plan that is being decoded
+        self._leases = handover.Leases(vllm_config.kv_transfer_config.get_from_extra_config("kv_lease_duration", 30))
         self._relayed: dict[str, Any] = {}  # the prefill worker's answer to each probe
 
     @classmethod
@@ -71,17 +73,25 @@ class AKVSplitConnector(MultiConnector):
         if is_lost and not request.kv_transfer_params["do_remote_prefill"]:  # NIXL fetches only once
             del self._loaded_tokens[name]
             self._ours._ledger.fail(name, "it was preempted, and a decode worker would compute the trimmed text")
+        elif is_lost and not self._leases.holds(name, time.time()):
+            del self._loaded_tokens[name]
+            self._ours._ledger.fail(name, "the prefill worker's lease has run out, or the machines' clocks differ")
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        self._leases.renew(time.time())
+        return super().build_connector_meta(scheduler_output)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         name = request.request_id
         keeps_blocks, params = super().request_finished_all_groups(request, block_ids)
+        self._leases.ends.pop(name, None)
         if self._loaded_tokens.pop(name, None) is not None:
             request.stop_reason = f"{protocol.RECEIPT}1"
         elif name in self._relayed:
             params = self._relayed.pop(name) | {handover.DECODER: params}
         elif params and str(request.stop_reason).startswith(protocol.RECEIPT):
-            params[handover.PREFILLED] = request.cache_salt
+            params |= {handover.PREFILLED: request.cache_salt, handover.LEASE_END: self._leases.grant(time.time())}
         return keeps_blocks, params
 
     def _take_to_prefill(self, request: Any, message: dict[str, Any]) -> None:
@@ -103,6 +113,7 @@ class AKVSplitConnector(MultiConnector):
             plan, ledger.handshake, request.prompt_token_ids, request.cache_salt, prefilled
         ):
             raise protocol.ProtocolError(reason)
+        self._leases.ends[name] = float(prefilled[handover.LEASE_END])
         self._loaded_tokens[name] = plan.loaded_tokens
         room_tokens = ledger.handshake.window_tokens - request.num_prompt_tokens
         request.max_tokens = request.sampling_params.max_tokens = min(plan.max_tokens, room_tokens)
