@@ -33,7 +33,7 @@ class Courier:
         self._copier = copier
         self._device: Any = torch.get_device_module(copier.device)
         self._stream = self._device.Stream()
-        self._thread = ThreadPoolExecutor(1, "akv-copies")
+        self._thread = ThreadPoolExecutor(1, "akv-copies", self._device.set_device, (copier.device,))
         self._under_way: deque[Future[Outcome]] = deque()
 
     def save(self, order: Order, is_suspect: bool = False) -> None:
