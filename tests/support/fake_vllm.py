@@ -34,14 +34,15 @@ class FakeVllm(ThreadingTCPServer):
         self.lock = threading.RLock()
         self.reset()
 
-    def reset(self, *replicas, key=None, are_ranks=False, drafts=False, loses=(), decoder=None):
+    def reset(self, *replicas, key=None, are_ranks=False, drafts=False, loses=(), decoder=None, salts=True):
         """A replica that is None lacks the connector. Ranks go by their own header, and without it take turns.
 
-        `loses` are fields that the router leaves out. With a `decoder`, the replicas only prefill.
+        `loses` are fields that the router leaves out. With a `decoder`, the replicas only prefill. Without
+        `salts` the prefix cache goes by tokens alone.
         """
         self.drafts, self.loses, self.decoder, self.prefixes = drafts, loses, decoder, set()
         self.replicas, self.key, self.are_ranks = list(replicas) or [Replica()], key, are_ranks
-        self.bodies, self.is_down, self.aborted = [], False, threading.Event()
+        self.bodies, self.is_down, self.aborted, self.salts = [], False, threading.Event(), salts
         self.before_request = lambda body: None
         self.before_token = lambda number: None  # may raise ConnectionError
 
@@ -131,7 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
 
         prompt, salt, known = body["prompt"], body.get("cache_salt", ""), self.server.prefixes
         assert "kv_transfer_params" in body or not salt.startswith(SALT_PREFIX)
-        prefixes = {(number, salt, *prompt[:stop]) for stop in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)}
+        owner = number, self.server.salts and salt
+        prefixes = {(*owner, *prompt[:stop]) for stop in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)}
         details = {"cached_tokens": BLOCK_TOKENS * len(prefixes & known)}
         known |= prefixes
         self._send(self._generate(tokens(), body["max_tokens"], body, None))

@@ -1,12 +1,17 @@
 """An upstream whose cache cannot be edited."""
 
 import itertools
+from functools import partial
 
 import pytest
 
+from akv.agent.language import PolicyError, parse_policy
+from akv.prompt import Renderer
+from akv.system.api import Chat
 from akv.system.contract import ModelError, Operation, Request, Sampling, UnsupportedError
 from tests.support.engines import Multiples, collect, said, submit
 from tests.support.replica import Literal, Replica
+from tests.support.tiny import tiny_tokenizer
 
 TOKENS = list(range(10, 24))
 
@@ -78,3 +83,12 @@ def test_another_model_or_a_router_that_loses_the_salt_stops_the_start(start):
         start(Replica(refusal="LoRA", config="other", model="maker/other"))
     with pytest.raises(ModelError, match="does not heed cache_salt"):
         start(None, loses=["cache_salt"])
+    with pytest.raises(ModelError, match="its cache does not heed cache_salt"):
+        start(None, salts=False)
+
+
+def test_a_policy_that_needs_operations_stops_the_start(start):
+    chat = partial(Chat, "tiny", Renderer(tiny_tokenizer()), start(None))
+    assert chat(policy=parse_policy("auto")).window == 2048
+    with pytest.raises(PolicyError, match=r"only auto and full .* with maker/model; .* lacks AKV's connector"):
+        chat(policy=parse_policy("rolling:keep=8"))

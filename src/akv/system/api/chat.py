@@ -52,6 +52,8 @@ class Chat:
         self.policy = policy
         if policy:  # a reserve that the window cannot hold is the operator's to hear of, not each client's
             settings_of(policy).reserve_in(self.traits.room_tokens)
+            if self.traits.operations == "refused" and policy.name not in ("auto", "full"):
+                raise PolicyError(f"only auto and full can run here ({self.traits.description})")
         self.planner = Planner(renderer, self.traits, spill_dir and spill_dir / "lineages")
         self._under_way: weakref.WeakSet[Reply] = weakref.WeakSet()
         self._max_queue = max_queue

@@ -178,6 +178,7 @@ class EditingJob(Job):
         super().__init__(request, fleet.upstream, fleet.traits, stop_tokens)
         self._fleet = fleet
         self._usage: Usage | None = None
+        self._has_guessed = False
         self._guessed_tokens: int | None = None  # that the prompt needs computed, for the first plan to check
         if self._history.peak_positions == fleet.window:  # vLLM wants room for a token after each segment
             raise TooLongError("window", fleet.window, fleet.window, 1)
@@ -187,12 +188,14 @@ class EditingJob(Job):
             check_recurrence(self._history)
 
     async def _restore(self) -> None:
-        if self._usage and not self.reply:
+        if self._has_guessed and not self.reply:
             self._fleet.foresight.was_wrong()
-        route = self._guess() or await self._probe(recent_segments(self._history))
+        guess = self._guess()
+        self._has_guessed = guess is not None
+        route = guess or await self._probe(recent_segments(self._history))
         if route.needs_unprobed:
             route = await self._probe(range(self._history.operation_count + 1))
-        if route.usage.computed_tokens < self._least_to_compute:
+        if not guess and route.usage.computed_tokens < self._least_to_compute:
             self._least_to_compute, self._failures = route.usage.computed_tokens, 0
         if (most := self._generation.most_computed_tokens) is not None and route.usage.computed_tokens > most:
             raise TooCostlyError
@@ -243,7 +246,10 @@ def _check_unbiased(sampling: Sampling) -> None:
     """The penalties need biases wherever a reply starts again."""
     for name in "logit_bias", "min_p", "frequency_penalty", "presence_penalty":
         if getattr(sampling, name):
-            raise UnsupportedError(f"{name} cannot be used while vLLM runs with speculative decoding.")
+            raise UnsupportedError(
+                f"{name} cannot be used while vLLM runs with speculative decoding. "
+                "If it is the model's own default, send 0."
+            )
 
 
 def _biases(sampling: Sampling, earlier: Sequence[int], bans: Mapping[str, float]) -> dict[str, float]:

@@ -25,6 +25,7 @@ _logger = logging.getLogger(__name__)
 
 _GREETINGS = 32  # each under a conversation key of its own, so that a router shows us its replicas
 _NO_RANK = 2**20
+_STORED_TOKENS = 300  # more than a chunk of LMCache's
 _TEXT = "Which tokens spell 1234, and which spell internationalization?"
 _SHORTEST = {"prompt": SHORTEST_PROMPT, "max_tokens": 1}
 
@@ -104,6 +105,14 @@ async def _try_fields(upstream: Upstream, conversation: str) -> None:
     upstream.takes_biases = await _takes(upstream, conversation, {"logit_bias": {"0": 1}})
 
 
+async def _try_salts(upstream: Upstream, conversation: str, length: int) -> None:
+    """Some other connectors store entries by their tokens alone."""
+    for _ in range(2):
+        prompt = PlainPrompt(SHORTEST_PROMPT[:1] * length, secrets.token_hex(16), 1)
+        if any([each.cached_tokens async for each in upstream.run(prompt, {"temperature": 0}, conversation)]):
+            raise UpstreamError("its cache does not heed cache_salt, so API keys would share it")
+
+
 async def _count_ranks(upstream: Upstream, conversation: str) -> int:
     """By asking for each in turn, since those of a dense model do not know of one another. A router may hide them."""
     if await _takes(upstream, conversation, {}, _NO_RANK):
@@ -144,7 +153,9 @@ async def _without_operations(upstream: Upstream, expected: Expectation, convers
         raise ModelError(f"it serves {model.get('root') or model.get('id')}, whose tokenizer is not that of our model")
     if not (answer.get("usage") or {}).get("prompt_tokens_details"):
         _logger.warning("Every prompt will count as computed, unless vLLM is given --enable-prompt-tokens-details.")
+    await _try_salts(upstream, conversation, min(_STORED_TOKENS, model["max_model_len"] // 2))
     version = re.match(r"vllm-([^-]+)", answer.get("system_fingerprint") or "")
     release, window = release_of(version[1]) if version else "vLLM", model["max_model_len"]
-    description = f"{release}; window {window:,}; no operations, so auto rebuilds its view: {refusal}"
+    name = model.get("root") or model.get("id")  # nothing but its tokenizer shows that it is our model
+    description = f"{release} with {name}; window {window:,}; no operations, so auto rebuilds its view: {refusal}"
     return Traits(description, window, window, operations="refused", is_shared=True)
