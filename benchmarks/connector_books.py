@@ -28,7 +28,10 @@ def main() -> None:
             operations.append(Operation(start, ((oldest, oldest + TURN_TOKENS),), reposition=True))
         history = History(tokens[: start + TURN_TOKENS], operations)
         segments = Segments(history)
-        messages = Probe(tuple(segments.pick(recent_segments(history)))), plan_for(history, segments, len(operations), "", 1)
+        messages = (
+            Probe(tuple(segments.pick(recent_segments(history)))),
+            plan_for(history, segments, len(operations), "", 1),
+        )
         probe, plan = (json.loads(json.dumps(message.body())) for message in messages)
 
         began = time.process_time()

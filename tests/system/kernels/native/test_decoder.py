@@ -15,6 +15,7 @@ from tests.support.tiny import tiny_model
 OTHERS = {
     "granite 3": {"model_type": "granite", "attention_bias": True, **MULTIPLIERS},
     "granite 4 with no positions": FAMILIES["granite 4"] | {"position_embedding_type": None},
+    "llama, which ignores them": {"model_type": "llama", "residual_multiplier": 0.9, "logits_scaling": 1.1},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 3},
     "qwen2 moe": FAMILIES["qwen2 moe"],
     "qwen3 moe with a dense layer": FAMILIES["qwen3 moe"] | {"norm_topk_prob": True, "mlp_only_layers": [0]},

@@ -73,7 +73,8 @@ class NativeDecoder:
         """
         self._library, self._attention = library, attention
         body, config, shape = model.model, model.config, attention.shape
-        multiplier = getattr(config, "residual_multiplier", 1)
+        scales = config if config.model_type.startswith("granite") else None  # other families ignore these keys
+        multiplier = getattr(scales, "residual_multiplier", 1)
         self._packer = packer = Packer(library, multiplier, order or range(shape.head_dim))
         magnitude = body.rotary_emb.attention_scaling if body.rotary_emb else 1
         self._magnitudes = np.tile(np.where(shape.frequencies, magnitude, 1), 2).astype(np.float32)
@@ -89,8 +90,8 @@ class NativeDecoder:
             layers,
             len(layers),
             self._embedding.data_ptr(),
-            getattr(config, "embedding_multiplier", 1) / multiplier,
-            packer.row_norm(body.norm, 1 / getattr(config, "logits_scaling", 1)),
+            getattr(scales, "embedding_multiplier", 1) / multiplier,
+            packer.row_norm(body.norm, 1 / getattr(scales, "logits_scaling", 1)),
             packer.linear(model.lm_head.weight),
         )
         return_freed_memory()

@@ -12,10 +12,7 @@ from akv.system.model.loading.files import skeleton, stored_as
 
 logger = logging.getLogger(__name__)
 
-IF_TOO_LARGE = (
-    "Use a smaller model, or --engine vllm, which runs on GPUs and keeps weights as they are stored, "
-    "but takes no hybrids or latent attention."
-)
+IF_TOO_LARGE = "Use a smaller model, or --engine vllm or --engine llamacpp, which keep weights as they are stored."
 
 _HEAP_BYTES = 32 << 20  # glibc holds on to smaller copies than this until the whole model is packed
 
