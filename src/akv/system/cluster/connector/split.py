@@ -69,13 +69,9 @@ class AKVSplitConnector(MultiConnector):
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         name = request.request_id
-        is_lost = num_computed_tokens < self._loaded_tokens.get(name, 0)
-        if is_lost and not request.kv_transfer_params["do_remote_prefill"]:  # NIXL fetches only once
+        if name in self._loaded_tokens and (reason := self._loss(request, num_computed_tokens)):
             del self._loaded_tokens[name]
-            self._ours._ledger.fail(name, "it was preempted, and a decode worker would compute the trimmed text")
-        elif is_lost and not self._leases.holds(name, time.time()):
-            del self._loaded_tokens[name]
-            self._ours._ledger.fail(name, "the prefill worker's lease has run out, or the machines' clocks differ")
+            self._ours._ledger.fail(name, reason)
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
@@ -93,6 +89,15 @@ class AKVSplitConnector(MultiConnector):
         elif params and str(request.stop_reason).startswith(protocol.RECEIPT):
             params |= {handover.PREFILLED: request.cache_salt, handover.LEASE_END: self._leases.grant(time.time())}
         return keeps_blocks, params
+
+    def _loss(self, request: Any, cached_tokens: int) -> str | None:
+        """Why a decode worker can no longer get a plan's entries."""
+        if request.kv_transfer_params["do_remote_prefill"]:
+            if not self._leases.holds(request.request_id, time.time()):
+                return "the prefill worker's lease has run out, or the machines' clocks differ"
+        elif cached_tokens < self._loaded_tokens[request.request_id]:  # NIXL fetches only once
+            return "it was preempted, and a decode worker would compute the trimmed text"
+        return None
 
     def _take_to_prefill(self, request: Any, message: dict[str, Any]) -> None:
         routed = request.kv_transfer_params or {}
