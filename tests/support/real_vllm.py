@@ -27,6 +27,8 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",  # or the first request for log-probabilities waits for a C++ compiler
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker runs in the engine's process, which starts sooner
 }
+# LFM2 and GLM-4 MoE Lite give the CPU's rotary kernel shapes that it gets wrong. The connector would refuse them.
+PLAIN_ROTARY = '--compilation-config={"custom_ops": ["all", "-rotary_embedding"]}'
 
 
 @dataclass

@@ -75,7 +75,7 @@ class Replica:
         names = {"identity": "weights", "model": "tiny", "dtype": "float32", "akv_version": "0", "vllm_version": "0.0"}
         shape = {"sliding_windows": (), "tensor_parallel_size": 1, "data_parallel_size": 1}
         handshake = Handshake(None, "", config_digest(CONFIG), failure_policy="fail", **sizes, **names, **shape)
-        self.handshake = replace(handshake, **settings)
+        self.handshake = replace(handshake, has_sinks=True, **settings)  # as with them, a run's length shows
         self.computed_tokens = 0  # of prompts
         self.restart()
 

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from akv.system.cache import History, Operation
 from akv.system.cluster.connector.settings import vllm_flags
 from tests.support.families import FAMILIES, SECTIONS
-from tests.support.real_vllm import path_with
+from tests.support.real_vllm import PLAIN_ROTARY, path_with
 from tests.support.schedules import conversations, spell
 from tests.support.tiny import tiny_model, tiny_tokenizer
 from tests.support.vllm_driver import Driver, agent, text
@@ -24,8 +24,6 @@ QWEN |= {"initializer_range": 0.06}
 QWEN |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 AHEAD = ["--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler", *vllm_flags(2**26)]
 AHEAD = [flag.replace("akv.system.cluster.connector.hooks", "rigged") for flag in AHEAD]
-# LFM2 gives its rotary kernel a shape that the CPU's gets wrong. The connector sees that, and would refuse the model.
-PLAIN_ROTARY = '--compilation-config={"custom_ops": ["all", "-rotary_embedding"]}'
 SMALL = ["--block-size=32", "--num-gpu-blocks-override=28", "--max-num-batched-tokens=96"]
 SERVERS = {  # the model, vLLM's flags, and the tolerance
     "qwen3.5": (QWEN, ["--dtype=bfloat16"], 0.1),

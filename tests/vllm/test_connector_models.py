@@ -10,6 +10,7 @@ from akv.system.cache import Operation
 from akv.system.cluster.connector.settings import model_flags, vllm_flags
 from akv.system.cluster.protocol import served
 from tests.support.families import FAMILIES, LATENT, MIXED
+from tests.support.real_vllm import PLAIN_ROTARY
 from tests.support.tiny import save_tiny_model, tiny_model
 from tests.support.vllm_driver import SAMPLING, Driver, agent, text
 
@@ -72,7 +73,8 @@ def exercise_windows(driver):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_rotary_scheme_agrees_with_the_reference(serve_family, name):
-    server, model = serve_family(name, *model_flags(MODELS[name]) if name == "cohere 2" else ())
+    flags = {"cohere 2": model_flags(MODELS["cohere 2"]), "glm-4 moe lite": [PLAIN_ROTARY]}
+    server, model = serve_family(name, *flags.get(name, ()))
     with server as vllm:
         driver = Driver(vllm.url, model)
         exercise(driver)
@@ -108,7 +110,7 @@ def test_a_real_model_in_bfloat16_stays_within_its_rounding(start_vllm, smollm):
     tokens = AutoTokenizer.from_pretrained(smollm).encode(story)
     operations = [Operation(100, ((15, 90),), reposition=True), Operation(140, ((95, 130),))]
     with start_vllm(smollm, "--dtype=bfloat16") as vllm:
-        driver = Driver(vllm.url, model, tolerance=0.4)
+        driver = Driver(vllm.url, model, tolerance=0.25)
         assert (driver.handshake.refusal, driver.handshake.dtype) == (None, "bfloat16")
         driver.ask(tokens, operations)
         print(f"worst difference: {driver.worst:.1e}")

@@ -29,7 +29,7 @@ def failure_of(model, fault, takes_gaps=True):
         values, tokens = reference(model, tuple(tokens), tuple(map(fault, operations)), ())[0].topk(20)
         return dict(zip(tokens.tolist(), values.tolist(), strict=True))
 
-    return asyncio.run(proof.failure(ask))
+    return asyncio.run(proof.failure(ask, counts_runs=model.config.model_type != "llama"))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -128,7 +128,9 @@ async def _prove(fleet: Fleet, reports: Mapping[str, Report]) -> str | None:
     if fleet.traits.room_tokens < proof.LONGEST_TOKENS:
         return None
     keys = {(each.handshake.replica, fleet.upstream.rank_of(key)): key for key, each in reports.items()}
-    failures = await asyncio.gather(*(proof.failure(partial(_next_row, fleet, key)) for key in keys.values()))
+    counts_runs = fleet.is_hybrid or any(each.handshake.has_sinks for each in reports.values())
+    asks = [partial(_next_row, fleet, key) for key in keys.values()]
+    failures = await asyncio.gather(*(proof.failure(ask, counts_runs) for ask in asks))
     if any(failures) and not all(failures):
         raise ModelError(f"on some of its replicas, {next(filter(None, failures))}")
     return failures[0]

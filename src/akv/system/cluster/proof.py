@@ -25,22 +25,20 @@ _KEPT, _DROPPED, _ASKED = 8, 40, 4
 _ROUNDS = 4
 _TOKENS = range(32, 127)  # in every vocabulary
 _SAME = 1e-4
-# Of the difference that the operation makes. Rounding to bfloat16 gives about an eighth.
-_MOST_ERROR, _MOST_DRIFT = 1 / 3, 1 / 10
+_MOST_ERROR = 1 / 3  # of the difference that the operation makes; rounding to bfloat16 gives about an eighth
 
 
-async def failure(ask: Ask) -> str | None:
+async def failure(ask: Ask, counts_runs: bool) -> str | None:
     """A clause. Where one text leaves doubt it tries more, and judges them together."""
     sums = Counter[str]()
     for seed in range(_ROUNDS):
         sums.update(await _distances(ask, random.Random(seed)))
-        if not (found := _judge(sums)):
+        if not (found := _judge(sums, counts_runs)):
             break
     return found
 
 
-def _judge(sums: Mapping[str, float]) -> str | None:
-    counts_runs = sums["drift"] > max(_SAME, _MOST_DRIFT * sums["reposition"])
+def _judge(sums: Mapping[str, float], counts_runs: bool) -> str | None:
     for name in "drop", "reposition":
         error, effect = sums[f"{name} error"], sums[name]
         if counts_runs and effect <= _SAME:
@@ -67,7 +65,6 @@ async def _distances(ask: Ask, chance: random.Random) -> dict[str, float]:
         "drop error": _distance(without, await ask(kept + asked, [])),
         "reposition": _distance(unturned, left_in_place),
         "reposition error": _distance(turned, await ask(one * _KEPT + asked, [])),
-        "drift": _distance(await ask(one * 2, []), await ask(one * end, [])),
     }
 
 

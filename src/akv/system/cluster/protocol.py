@@ -142,6 +142,7 @@ class Handshake:
     akv_version: str
     vllm_version: str
     checkpoint_tokens: int = 0  # the room in the store of one state of a hybrid's recurrent layers
+    has_sinks: bool = False  # scores in attention that belong to no key
 
     @property
     def room_tokens(self) -> int:

@@ -21,6 +21,7 @@ class Findings(base.KVConnectorHandshakeMetadata):
     checkpoint_tokens: int = 0
     sliding_windows: tuple[int, ...] = ()
     weights: str = ""
+    has_sinks: bool = False
 
 
 @dataclass

@@ -252,6 +252,7 @@ class SchedulerHooks(base.KVConnectorBase_V1, base.SupportsHMA):
             akv_version=__version__,
             vllm_version=vllm.__version__,
             checkpoint_tokens=max(found.checkpoint_tokens for found in findings),
+            has_sinks=findings[0].has_sinks,
         )
 
 

@@ -142,7 +142,8 @@ class WorkerHooks(base.KVConnectorBase_V1):
         self._courier = Courier(Copier(list(zip(pages, rotations, strict=True)), capacity_tokens, group, states))
         windows = tuple(sorted({layer.sliding_window for layer in attending.values()} - {None}))
         weights = survey.weights_sample(layers.values(), self._parents)
-        return Findings(None, capacity_tokens, token_bytes, state_tokens, windows, weights)
+        has_sinks = any(getattr(layer, "has_sink", False) for layer in attending.values())
+        return Findings(None, capacity_tokens, token_bytes, state_tokens, windows, weights, has_sinks)
 
     def _capacity_tokens(self, token_bytes: int, window_tokens: int) -> int:
         parallel = self._vllm_config.parallel_config
