@@ -17,16 +17,11 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from versus.race import race
 from versus.rates import DEEP_TOKENS, PREFILL_TOKENS, Depth
-from versus.setup import Setup
+from versus.setup import SETTINGS, Setup
 from versus.table import Row, markdown
 
 _MODEL_FILES = ["*.json", "*.safetensors"]
-# On Granite and Zen 5, F16 weights lost in each row, as did an F16 cache without flash attention.
-_CONTENDERS = [
-    "BF16, flash on",
-    "BF16, flash on + --ubatch-size 128",
-    "BF16, flash off + --cache-type-k bf16 --cache-type-v bf16",
-]
+_CONTENDERS = [*SETTINGS, "BF16, flash off + --cache-type-k bf16 --cache-type-v bf16"]
 
 
 def granite(_: Path) -> str:

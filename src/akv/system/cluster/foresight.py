@@ -19,7 +19,7 @@ WARY_S = 10.0  # after a wrong guess, as when other servers answer the same conv
 _MOST_TURNS = 16_384
 
 
-class _Turn(NamedTuple):
+class _Remembered(NamedTuple):
     prompt_tokens: int  # in its last segment
     digest: bytes  # of those
     reply: Ints  # as far as it was computed
@@ -27,11 +27,11 @@ class _Turn(NamedTuple):
 
 class Foresight:
     def __init__(self) -> None:
-        self._turns: OrderedDict[tuple[str, str], _Turn] = OrderedDict()
+        self._turns: OrderedDict[tuple[str, str], _Remembered] = OrderedDict()
         self._probe_at = self._wary_until = 0.0
 
     def remember(self, conversation: str, last: Segment, reply: Sequence[int]) -> None:
-        turn = _Turn(len(last.tokens), _digest(last.tokens), np.array(reply[:-1], dtype=np.int64))
+        turn = _Remembered(len(last.tokens), _digest(last.tokens), np.array(reply[:-1], dtype=np.int64))
         self._turns[conversation, last.key] = turn
         if len(self._turns) > _MOST_TURNS:
             self._turns.popitem(last=False)

@@ -114,7 +114,8 @@ def decoder(library, row_counts, heads, kv_heads, head_dim, hidden, inner, vocab
     rows, state_slots = sum(row_counts), 100
     capacity = EARLIER_SLOTS + rows + state_slots * len(row_counts)
     entries = NativeAttention(library, shape_of(heads, kv_heads, head_dim), capacity)
-    step = NativeDecoder(library, Module(model=body, lm_head=projection(vocabulary, hidden), config=None), entries)
+    model = Module(model=body, lm_head=projection(vocabulary, hidden), config=Module(model_type="llama"))
+    step = NativeDecoder(library, model, entries)
     states = np.arange(EARLIER_SLOTS + rows, capacity).reshape(-1, state_slots)
     carries = [
         Carry(count, state[: state_slots * (count % 2)], state) for count, state in zip(row_counts, states, strict=True)
