@@ -57,10 +57,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 def engine_of(arguments: argparse.Namespace) -> str:
     """One of embedded, llamacpp, vllm and upstream. Raises `UserError` for a flag that means nothing there."""
-    upstream = getattr(arguments, "upstream", None)
-    if upstream and arguments.engine not in (None, "vllm"):
+    if getattr(arguments, "upstream", None) and arguments.engine not in (None, "vllm"):
         raise UserError(f"--upstream cannot go with --engine {arguments.engine}")
-    engine: str = "upstream" if upstream else arguments.engine or "embedded"
+    engine = _asked_for(arguments)
     for name, engines in _OWNERS.items():
         if getattr(arguments, name, None) and engine not in engines:
             flag = f"what follows MODEL ({arguments.engine_flags[0]})" if name == "engine_flags" else _spelt(name)
@@ -73,7 +72,11 @@ def engine_of(arguments: argparse.Namespace) -> str:
 
 def takes(arguments: argparse.Namespace, name: str) -> bool:
     """Whether the engine that was asked for has this flag."""
-    return ("upstream" if arguments.upstream else arguments.engine or "embedded") in _OWNERS[name]
+    return _asked_for(arguments) in _OWNERS[name]
+
+
+def _asked_for(arguments: argparse.Namespace) -> str:
+    return "upstream" if getattr(arguments, "upstream", None) else arguments.engine or "embedded"
 
 
 def _spelt(name: str) -> str:
