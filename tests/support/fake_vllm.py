@@ -146,11 +146,14 @@ class _Handler(BaseHTTPRequestHandler):
                 self.server.before_token(number)
                 if token in body.get("stop_token_ids", ()) or number + 1 == max_tokens:
                     return _event(token, logprobs, body, "stop", receipt)
-                with contextlib.suppress(BlockingIOError):
-                    if not self.connection.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK):
-                        self.server.aborted.set()
-                        raise ConnectionError
-                self._send(_event(token, logprobs, body, None, None))
+                try:
+                    with contextlib.suppress(BlockingIOError):
+                        if not self.connection.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK):
+                            raise ConnectionError
+                    self._send(_event(token, logprobs, body, None, None))
+                except ConnectionError:  # a client that leaves with events unread resets the connection
+                    self.server.aborted.set()
+                    raise
 
     def _answer(self, status, content):
         encoded = json.dumps(content).encode()
