@@ -27,6 +27,7 @@ def vllm(start_vllm, folder):
 @pytest.fixture(scope="module")
 def client(vllm, folder):
     with serving([*SERVE, folder, *OPTIONS, "--upstream", vllm.url, "--api-key=a", "--api-key=b"]) as (client, line):
+        assert f"vLLM 0.32.0 with {folder}; window 1,536; " in line
         assert "; window 1,536; no operations, so auto rebuilds its view: the upstream lacks" in line
         client.headers["Authorization"] = "Bearer a"
         yield client

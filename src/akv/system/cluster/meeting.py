@@ -148,16 +148,16 @@ async def _without_operations(upstream: Upstream, expected: Expectation, convers
     model = next((each for each in await upstream.models() if each.get("max_model_len")), None)
     if not model:
         raise ModelError("its /v1/models gives no max_model_len, so it is not a vLLM")
+    name = model.get("root") or model.get("id")  # nothing but its tokenizer shows that it is our model
     fields = {"prompt": _TEXT, "add_special_tokens": False, "return_token_ids": True}
     answer = await upstream.complete(_SHORTEST | fields, conversation)
     tokens = answer["choices"][0].get("prompt_token_ids") or ()
     if expected.spell and b"".join(map(expected.spell, tokens)).strip() != _TEXT.encode():
-        raise ModelError(f"it serves {model.get('root') or model.get('id')}, whose tokenizer is not that of our model")
+        raise ModelError(f"it serves {name}, whose tokenizer is not that of our model")
     if not (answer.get("usage") or {}).get("prompt_tokens_details"):
         _logger.warning("Every prompt will count as computed, unless vLLM is given --enable-prompt-tokens-details.")
     await _try_salts(upstream, conversation, min(_STORED_TOKENS, model["max_model_len"] // 2))
     version = re.match(r"vllm-([^-]+)", answer.get("system_fingerprint") or "")
     release, window = release_of(version[1]) if version else "vLLM", model["max_model_len"]
-    name = model.get("root") or model.get("id")  # nothing but its tokenizer shows that it is our model
     description = f"{release} with {name}; window {window:,}; no operations, so auto rebuilds its view: {refusal}"
     return Traits(description, window, window, operations="refused", is_shared=True)

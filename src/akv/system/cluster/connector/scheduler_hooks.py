@@ -40,7 +40,7 @@ class SchedulerHooks(base.KVConnectorBase_V1, base.SupportsHMA):
         self._probes: dict[str, Probe | ProtocolError] = {}
         self._prefilled_tokens: dict[str, int] = {}  # for each plan's receipt
         self._loading: set[str] = set()  # in the background, or about to
-        self._has_loaded_in_step = False
+        self._has_ordered_tail = False
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
@@ -127,7 +127,7 @@ class SchedulerHooks(base.KVConnectorBase_V1, base.SupportsHMA):
                 self._orders.failures.add(name)
         elif num_external_tokens:
             orders = self._orders.loads if name in self._loading else self._orders.tails
-            self._has_loaded_in_step |= name not in self._loading
+            self._has_ordered_tail |= name not in self._loading
             orders.append(Order(name, blocks.get_block_ids(), self._ledger.load(name, num_external_tokens)))
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -141,7 +141,7 @@ class SchedulerHooks(base.KVConnectorBase_V1, base.SupportsHMA):
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.invalid_block_ids and self._has_loaded_in_step:  # or it was NIXL's, which caches nothing
+        if connector_output.invalid_block_ids and self._has_ordered_tail:  # or it was NIXL's, which caches nothing
             # vLLM uncaches what followed from a failed load only if its request has not been aborted meanwhile.
             self._kv_cache_manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))
         if losses := connector_output.kv_connector_worker_meta:
