@@ -16,10 +16,12 @@ from akv.agent.language._policy import (
     steady_layout,
     with_user_results,
 )
-from akv.agent.language._walk import MessageKind
+from akv.agent.language._walk import RESULT_IN_TEXT, SMOLAGENTS_REQUEST, MessageKind
 from akv.agent.language.syntax import PolicyError
 
 __all__ = [
+    "RESULT_IN_TEXT",
+    "SMOLAGENTS_REQUEST",
     "MessageKind",
     "Policy",
     "PolicyError",

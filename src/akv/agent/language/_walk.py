@@ -1,5 +1,6 @@
 """One pass over a history, asking a policy for its decision at each boundary."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,12 @@ from typing import Any
 from akv.agent.language.syntax import PolicyError, PolicySettings
 from akv.agent.payloads import content_text
 from akv.agent.types import CacheOperation, CacheOperationHistory, ChatMessageTokenLayout
+
+# How agents that write their calls as text open the user message with a result, and how smolagents marks a request.
+RESULT_IN_TEXT = re.compile(
+    r"\s*(observation:|<returncode>|<tool_response>|(exit code: \S+\s)?execution (result|output) of)", re.IGNORECASE
+)
+SMOLAGENTS_REQUEST = "New task:"
 
 
 class MessageKind(Enum):

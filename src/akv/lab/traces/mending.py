@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise, takewhile
 
 from akv.agent import JsonDict
+from akv.agent.language import RESULT_IN_TEXT, SMOLAGENTS_REQUEST
 from akv.agent.payloads import canonical_json
 from akv.lab.traces.transcript import LoggedRun, NothingToReplayError
 
 _CALL_IN_TEXT = re.compile(r"<function=|<tool_call>|```mswea_bash_command|^Calling tools:$", re.MULTILINE)
-_RESULT_IN_TEXT = re.compile(r"\s*(observation:|<returncode>|<tool_response>|execution result of)", re.IGNORECASE)
-_SMOLAGENTS_REQUEST = "New task:"
 
 
 def mend(transcript: LoggedRun) -> None:
@@ -56,8 +55,8 @@ def _opening_digests(transcript: LoggedRun) -> list[str]:
 
 
 def request_marker_of(transcript: LoggedRun) -> str | None:
-    marked = transcript.results_are_user_messages and _first_request(transcript).startswith(_SMOLAGENTS_REQUEST)
-    return _SMOLAGENTS_REQUEST if marked else None
+    marked = transcript.results_are_user_messages and _first_request(transcript).startswith(SMOLAGENTS_REQUEST)
+    return SMOLAGENTS_REQUEST if marked else None
 
 
 class _Exchange:
@@ -107,7 +106,7 @@ def _turns(transcript: LoggedRun, messages: list[JsonDict]) -> list[_Exchange]:
 def _reads_as_calls_in_text(messages: list[JsonDict]) -> bool:
     """Whether most user messages that follow a reply are a tool's, and not a person's."""
     answers = [
-        bool(_RESULT_IN_TEXT.match(answer["content"]) or _CALL_IN_TEXT.search(reply["content"]))
+        bool(RESULT_IN_TEXT.match(answer["content"]) or _CALL_IN_TEXT.search(reply["content"]))
         for reply, answer in pairwise(messages)
         if (reply["role"], answer["role"]) == ("assistant", "user")
     ]
