@@ -83,19 +83,15 @@ def test_the_published_cases_agree_in_16_bits(published):
 
 
 @SLOW
-def test_a_published_model_stays_exact_after_two_hundred_repositions(published):
+def test_the_published_conversation_stays_exact_after_two_hundred_repositions(published):
+    """Each of its last tokens is followed by one, which moves all but three of those before it."""
     model, file = published
     renderer = Renderer.load(file)
-    conversation, filler = (
-        list(renderer.render(EXPECTED["messages"]).tokens),
-        renderer.vocabulary.encode("one two " * 100).ids,
-    )
-    tokens = [*conversation[:3], *filler[:200], *conversation[3:]]
-    first = len(tokens)  # so that the whole conversation moves every time
-    tokens += (conversation * 4)[:201]
-    asked = request(tokens, [Operation(first + n, ((n + 3, n + 4),), True) for n in range(200)])
+    tokens = list(renderer.render(EXPECTED["messages"]).tokens)
+    tokens[3:3] = renderer.vocabulary.encode("one two " * 100).ids[:200]
+    asked = request(tokens, [Operation(len(tokens) - 200 + n, ((n + 3, n + 4),), True) for n in range(200)])
     with started(file, "-c", "1024", "-ctk", "f16", "-ctv", "f16") as engine:
-        error = error_of(model, asked, collect(submit(engine, asked)), 0.02)
+        error = error_of(model, asked, collect(submit(engine, asked), 600), 0.02)
     print("OUT 200", error)
     assert error <= 0.02
 

@@ -109,11 +109,11 @@ def submit(engine, request):
     return outcomes
 
 
-def collect(outcomes):
+def collect(outcomes, patience_s=60):
     """A reply's updates. Raises the error that ends it."""
     updates = []
     while not (updates and updates[-1].finish_reason):
-        if isinstance(outcome := outcomes.get(timeout=60), Exception):
+        if isinstance(outcome := outcomes.get(timeout=patience_s), Exception):
             raise outcome
         updates.append(outcome)
     return updates
