@@ -1,6 +1,7 @@
 """No server: the files are spelled out here, after `state_write` in llama.cpp."""
 
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from akv.system.cache import History, Operation
 from akv.system.llamacpp.editing import edit
-from akv.system.llamacpp.keys import BF16, F16, Q8_0, KeyRotation, Pairing, decode, encode
+from akv.system.llamacpp.keys import BF16, F16, F32, Q8_0, KeyRotation, Pairing, decode, encode
 from akv.system.llamacpp.slot_file import FileLayout, SlotFileError, find_layout, parse
 from akv.system.llamacpp.survey import Abilities
 
@@ -126,3 +127,27 @@ def test_keys_are_read_and_rounded_as_ggml_does(kind):
     theirs = gguf.quantize(values, ggml_type).view(np.uint8)
     np.testing.assert_array_equal(decode(theirs, kind), gguf.dequantize(theirs, ggml_type))
     assert (encode(values, kind) != theirs).mean() < 1e-3  # ties may go the other way
+
+
+@pytest.mark.parametrize(("kind", "mix"), [(F32, 0), (F16, 0), (BF16, 0), (Q8_0, 0), (Q8_0, 64), (Q8_0, 128)])
+@pytest.mark.parametrize(("start", "size"), [(0, 128), (0, 32), (96, 32)])
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_each_key_is_moved_as_by_its_own_matrix(monkeypatch, kind, mix, start, size, is_interleaved):
+    monkeypatch.setattr("akv.system.llamacpp.keys._CHUNK_BYTES", 3000)
+    draw, ggml_type = np.random.default_rng(0), gguf.GGMLQuantizationType(kind)
+    before = gguf.quantize(draw.normal(size=(60, 256)).astype(np.float32), ggml_type).view(np.uint8)
+    shifts, frequencies, after = draw.choice([0, 1, -3, -900], 60), draw.random(size // 2), before.copy()
+    with ThreadPoolExecutor(2) as pool:
+        KeyRotation(Pairing(128, start, size, is_interleaved, mix), frequencies).move(after, kind, shifts, pool.map)
+
+    block = mix or 1
+    signs = [[(-1) ** (row & column).bit_count() for column in range(block)] for row in range(block)]
+    mixing = np.kron(np.eye(128 // block), signs) / block**0.5
+    for shift, old, new in zip(shifts, *(gguf.dequantize(each, ggml_type) for each in (before, after)), strict=True):
+        turn = np.eye(128)
+        for pair, angle in enumerate(shift * frequencies):
+            both = start + np.array([2 * pair, 2 * pair + 1] if is_interleaved else [pair, pair + size // 2])
+            turn[np.ix_(both, both)] = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
+        wanted = old.reshape(2, 128) @ mixing @ turn @ mixing
+        np.testing.assert_allclose(new, wanted.ravel(), atol={F32: 1e-5, F16: 2e-3}.get(kind, 0.02))
+    np.testing.assert_array_equal(after[shifts == 0], before[shifts == 0])

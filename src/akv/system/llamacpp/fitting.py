@@ -83,7 +83,7 @@ def _pairings(layer: KeySamples, settings: Mapping[str, Any]) -> Iterator[Pairin
 
 
 def _fit(pairing: Pairing, values: Floats, distances: Sequence[int]) -> KeyRotation:
-    pairs = [first + 1j * second for first, second in (pairing.parts(pairing.mix(each)) for each in values)]
+    pairs = [pairing.pairs(each) for each in values]
     frequencies = np.zeros(pairing.size // 2)
     for distance, moved in zip(distances[1:-1], pairs[1:-1], strict=True):
         turn = (moved * pairs[0].conj()).sum(axis=(0, 1))
