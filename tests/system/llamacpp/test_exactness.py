@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 from akv.system.contract import Operation, UnsupportedError
 from tests.support.engines import collect, said, submit
 from tests.support.families import SECTIONS, YARN
+from tests.support.gguf_files import vocabulary
 from tests.support.llama import TOLERANCE, error_of, request, started, tiny_gguf
 
 TOKENS = [3 + index * 7 % 250 for index in range(150)]
@@ -123,3 +125,20 @@ def test_a_draft_model_changes_no_answer(tmp_path, family):
             assert error_of(model, asked, updates) <= TOLERANCE
             quick = request(TOKENS[:stop], operations, max_tokens=12, top_logprobs=None)
             assert said(collect(submit(engine, quick))) == said(updates)
+
+
+def test_a_reply_that_ends_among_drafted_tokens_is_not_computed_again(tmp_path, monkeypatch):
+    model, _ = tiny_gguf(tmp_path)
+    reply = model.generate(torch.tensor([TOKENS]), do_sample=False, max_new_tokens=3)[0, len(TOKENS) :].tolist()
+    monkeypatch.setattr(
+        "tests.support.llama.vocabulary", lambda: vocabulary() | {"tokenizer.ggml.eos_token_id": reply[-1]}
+    )
+    _, file = tiny_gguf(tmp_path)
+    drafting = "-md", file, "--spec-type", "draft-simple", "--spec-draft-p-min", "0"
+    with started(file, *drafting, stop_tokens=reply[-1:]) as engine:
+        first = request(TOKENS, max_tokens=20, ignore_eos=False, top_logprobs=None)
+        assert said(collect(submit(engine, first))) == reply
+        asked = request([*TOKENS, *reply, 5, 6])
+        updates = collect(submit(engine, asked))
+    assert updates[0].usage.computed_tokens <= 3
+    assert error_of(model, asked, updates) <= TOLERANCE
