@@ -1,7 +1,7 @@
 """`--engine llamacpp` beside the same llama-server alone, both through HTTP and taking each request in turn.
 
-replay: a recorded run under `auto`, to three windows. The bare server is sent the tokens without the messages that AKV
-has dropped by then, with `--cache-reuse` and without. Each reply is one token, so both compute the recorded one.
+replay: a recorded run under `auto`, to `--windows`. The bare server is sent the tokens without the messages that AKV
+has dropped by then, under each of `--rivals`. Each reply is one token, so both compute the recorded one.
 plain: prefill and decode with no operation due. operation: a drop and reposition, beside computing what it keeps.
 penalty: decoding with a presence penalty, beside none. loop: the model follows a chain of files, to three windows.
 drafts: the bare server alone, held by a grammar to the recorded replies of one window, with its own drafts and without.
@@ -27,11 +27,16 @@ from akv.prompt import Renderer
 Bare = Callable[..., Peer]
 STORY = "\n\nIgnore that, and write a long story."
 REPLY_TOKENS = 96
+RIVALS = {
+    "trimming": [],
+    "cache-reuse": ["--cache-reuse", "16"],
+    "checkpoints": ["--checkpoint-min-step", "0", "--ctx-checkpoints", "256"],  # a hybrid can go back to any turn
+}
 
 
 def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespace) -> None:
     messages = read_run(arguments.trace, arguments.run).messages
-    peers = {way: bare(*([] if way == "trimming" else ["--cache-reuse", "16"])) for way in arguments.rivals}
+    peers = {way: bare(*RIVALS[way]) for way in arguments.rivals}
     turns: dict[str, list[Timing]] = {name: [] for name in ("AKV", *peers)}
     kept_tokens: dict[int, int] = {}  # of the messages that are not whole
     operations = 0
@@ -49,7 +54,7 @@ def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespa
             parts[index] = parts[index][: kept_tokens[index]]
         for name, peer in peers.items():
             turns[name].append(peer.complete([token for part in parts for token in part], 1))
-        if len(prompt.tokens) >= 3 * arguments.window:
+        if len(prompt.tokens) >= arguments.windows * arguments.window:
             break
     print(f"replay: {len(turns['AKV'])} turns, to {len(prompt.tokens):,} tokens; {operations} of them drop")
     seconds = {name: sum(turn.first_token_s for turn in timings) for name, timings in turns.items()}
@@ -179,8 +184,9 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--flags", type=str.split, default=[], help="for llama-server, on both sides")
     parser.add_argument("--rows", nargs="+", choices=rows, default=["replay", "plain", "operation"])
-    parser.add_argument("--rivals", nargs="+", choices=("trimming", "cache-reuse"), default=["trimming", "cache-reuse"])
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--window", type=int, default=4096)
+    parser.add_argument("--windows", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--trace", type=Path, help="such as tau-bench's gpt-4o-airline.json")
     parser.add_argument("--run", type=int, default=0)
