@@ -70,33 +70,47 @@ def test_users_words_outlast_every_result_and_reply(rig):
         assert all(text in rig.ask(messages[:count]).view for text in ("hi", "ZX-4471", "Go on."))
 
 
-def commands(style):
-    pairs = ([DONE | {"content": f"cat svc{n}"}, user(style.format(file_text(n % 9)))] for n in range(14))
+def commands(style, numbers):
+    pairs = ([DONE | {"content": f"cat svc{n}"}, user(style.format(file_text(n)))] for n in numbers)
     return [message for pair in pairs for message in pair]
 
 
 @pytest.mark.parametrize(
-    "style", ["<returncode>0</returncode>\n{}", "Observation:\n{}", "Exit code: 1\nExecution output of [bash]:\n{}"]
+    "style",
+    [
+        "<returncode>0</returncode>\n{}",
+        "<exception>Timed out</exception>\n{}",
+        "Observation:\n{}",
+        "Call id: call_1\nError:\n{}\nNow let's retry: take care!",
+        "Exit code: 1\nExecution output of [bash]:\n{}",
+    ],
 )
 def test_a_tools_output_that_comes_as_a_user_message_is_a_result_and_asks_nothing(rig, style):
-    messages = [user("Read."), DONE, user("The ticket is ZX-4471."), *commands(style)]
+    messages = [user("Read."), DONE, user("The ticket is ZX-4471."), *commands(style, [*range(9), *range(5)])]
     for count in range(len(messages) - 8, len(messages) + 1, 2):
         answer = rig.ask(messages[:count])
         assert ("ZX-4471" in answer.view, answer.recalled) == (True, None)
     assert answer.view.count("has the port") < 9
-    assert "no longer visible" in answer.view
+    assert f"what they said.]\n\n{style[:10]}" in answer.view
 
 
 @pytest.mark.parametrize(
     ("words", "policy"),
     [
+        ("Execution result of svc0 was odd. What is the port of svc0?", "auto"),
+        ("Error: what is the port of svc0?", "auto"),
         ("My observation: what is the port of svc0?", "auto"),
         ("Observation:\nNone\nNew task:\nWhat is the port of svc0?", "auto"),  # smolagents joins the two
         ("Observation: ASK what is the port of svc0?", "auto:results=user,request_marker=ASK"),
     ],
 )
 def test_a_request_among_such_outputs_is_still_a_request(rig, words, policy):
-    assert rig.ask([user("Read."), *files(14), DONE, user(words)], cache_policy=policy).recalled
+    messages = [user("Read."), *commands("Observation: {}", range(14))]
+    assert rig.ask([*messages, DONE, user(words)], cache_policy=policy).recalled == [2]
+
+
+def test_where_results_come_from_tools_a_person_may_write_like_one(rig):
+    assert rig.ask([user("Read."), *files(14), DONE, user("Observation: what is the port of svc0?")]).recalled
 
 
 def test_a_long_chat_keeps_both_sides_of_its_latest_exchanges(rig):

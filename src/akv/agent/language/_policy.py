@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from akv.agent._policy import CachePolicy
-from akv.agent.language._walk import RESULT_IN_TEXT, SMOLAGENTS_REQUEST, SeenMessage, check_needs, read_entries, walk
+from akv.agent.language._walk import SeenMessage, check_needs, read_entries, walk
 from akv.agent.language.syntax import (
     LOADABLE,
     PolicyError,
@@ -180,9 +180,7 @@ def settings_of(policy: Policy) -> PolicySettings:
 
 
 def read_kinds(policy: Policy, messages: Sequence[Mapping[str, Any]]) -> list[SeenMessage]:
-    """What each is to the server's `auto`, of a reply and the messages that answer it."""
-    if any(RESULT_IN_TEXT.match(answer["content"]) for answer in messages[1:2]):
-        policy = with_user_results(policy, SMOLAGENTS_REQUEST)
+    """What each is to the policy, of a reply and the messages that answer it."""
     return list(read_entries([{"role": "user"}, *messages], policy._settings))[1:]
 
 

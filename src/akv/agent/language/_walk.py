@@ -15,7 +15,9 @@ from akv.agent.types import CacheOperation, CacheOperationHistory, ChatMessageTo
 
 # How agents that write their calls as text open the user message with a result, and how smolagents marks a request.
 RESULT_IN_TEXT = re.compile(
-    r"\s*(observation:|<returncode>|<tool_response>|(exit code: \S+\s)?execution (result|output) of)", re.IGNORECASE
+    r"\s*(observation:|<(returncode|exception|tool_response)>|(exit code: \S+\s)?execution (result|output) of \["
+    r"|(call id: \S+\s)?error:\s.*now let's retry:)",
+    re.IGNORECASE | re.DOTALL,
 )
 SMOLAGENTS_REQUEST = "New task:"
 

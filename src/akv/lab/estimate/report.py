@@ -95,7 +95,9 @@ def caveats(comparison: Comparison) -> Iterator[str]:
                 f"{each.counts.summaries:,} of its summaries, taken to have {settings.summary_tokens:,} tokens each."
             )
     if count := sum(run.results_are_user_messages for run in comparison.runs):
-        yield f"In {counted(count, 'run')} results are user messages, so results=user was added. Serve with it."
+        markers = [f",request_marker={run.request_marker}" for run in comparison.runs if run.request_marker]
+        added = "".join(["results=user", *markers[:1]])
+        yield f"In {counted(count, 'run')} results are user messages, so {added} was added. Serve with it."
     if not comparison.terms.replies_cached:
         yield "Each reply is computed again as part of the next prompt, as in a replay."
     if not comparison.quality:

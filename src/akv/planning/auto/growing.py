@@ -3,8 +3,17 @@
 import json
 from collections.abc import Collection, Iterator, Set
 from dataclasses import replace
+from functools import cached_property
 
-from akv.agent.language import MessageKind, Policy, read_kinds, settings_of
+from akv.agent.language import (
+    RESULT_IN_TEXT,
+    SMOLAGENTS_REQUEST,
+    MessageKind,
+    Policy,
+    read_kinds,
+    settings_of,
+    with_user_results,
+)
 from akv.planning.auto.drafting import Draft, Lead, Render, shorten
 from akv.planning.auto.forgetting import names_in, victims
 from akv.planning.auto.lineage import Lineage, Piece, PieceKind, Reminder
@@ -112,11 +121,18 @@ class Grower:
             return {
                 n: PieceKind.FIXED if each["role"] == "system" else PieceKind.KEPT for n, each in enumerate(messages)
             }
-        kinds = {}
-        for index, message, seen in zip(range(first, stop), messages, read_kinds(self._policy, messages), strict=True):
+        kinds, policy = {}, self._policy
+        if messages[1:] and RESULT_IN_TEXT.match(messages[1]["content"]) and first < self._first_tool_result:
+            policy = with_user_results(policy, SMOLAGENTS_REQUEST)
+        for index, message, seen in zip(range(first, stop), messages, read_kinds(policy, messages), strict=True):
             is_reminder = seen.kind is MessageKind.REQUEST and not REMINDER.sub("", message["content"]).strip()
             kinds[index] = PieceKind.KEPT if seen.pinned else PieceKind.ASIDE if is_reminder else _KINDS[seen.kind]
         return kinds
+
+    @cached_property
+    def _first_tool_result(self) -> int:
+        """From there on, what only looks like a result is a person's."""
+        return next((n for n, each in enumerate(self._sent.messages) if each["role"] == "tool"), len(self._sent))
 
     def _add_round(self, lineage: Lineage, first: int, indices: list[int], *, is_request: bool) -> None:
         """Room is made only where a request ends."""

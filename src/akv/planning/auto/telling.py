@@ -56,8 +56,10 @@ class Teller:
         last_note = max((piece.stop for piece in lineage.view if piece.is_ours), default=None)
         is_due = last_note is None or (latest and len(lineage.tokens) - last_note >= _TOKENS_BETWEEN_NOTES)
         if gone_count and (is_due or "?" in question or "\uff1f" in question):
-            hosts = [] if max(draft.messages) in asking else results
-            noted, piece = _with_note(draft, archive.note(gone_count, latest if hosts else None), PieceKind.NOTE, hosts)
+            in_text = [n for n in draft.messages if kinds.get(int(n)) is PieceKind.RESULT]
+            hosts = [] if max(draft.messages) in asking else results or in_text
+            text = archive.note(gone_count, (latest if results else []) if hosts else None)  # only a tool's may quote
+            noted, piece = _with_note(draft, text, PieceKind.NOTE, hosts)
             if noted.size <= room_tokens:
                 return noted, piece
         return draft, None
