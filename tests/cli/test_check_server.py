@@ -215,6 +215,7 @@ def test_the_reference_fails_a_server_that_ignores_an_operation(server, tiny_fol
     monkeypatch.setattr(server, "fault", fault)
     [finding] = ReferenceCheck(str(tiny_folder)).check(endpoint.Endpoint.greeted(server.url, None))
     assert finding.outcome == "fail"
+    assert finding.figures["rounding"] < 1e-3  # a fault that passed for rounding would widen the tolerance
 
 
 def test_agreeing_with_the_reference_shows_nothing_if_the_operations_are_out_of_the_models_sight(tmp_path):

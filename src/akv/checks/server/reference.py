@@ -48,11 +48,14 @@ class ReferenceCheck:
             return
         nonce = new_nonce()
 
-        def apart(history: Dialogue) -> float:
-            return distance(endpoint.ask(history, nonce).logprobs, self._logprobs(endpoint.fields(history, nonce)))
+        def apart(history: Dialogue, **changes: object) -> float:
+            fields = endpoint.fields(history, nonce) | changes
+            return distance(endpoint.observe(fields).logprobs, self._logprobs(fields))
 
-        # What the server's number format costs shows on histories from which nothing is dropped.
-        rounding = max(map(apart, (WHOLE, TRIMMED, Dialogue(TEXTS[:1]), Dialogue(TEXTS[:3]), Dialogue(TEXTS[2:]))))
+        # Not even the nonce is dropped here, or a fault in that operation would pass for the cost of a number format.
+        # Its reposition, which then moves nothing, still asks for the stable rendering.
+        plain = WHOLE, TRIMMED, Dialogue(TEXTS[:1]), Dialogue(TEXTS[:3]), Dialogue(TEXTS[2:])
+        rounding = max(apart(history, drop_message={}) for history in plain)
         if rounding > MOST_ROUNDING:
             detail = f"{rounding:.4f} apart with nothing dropped. Is --model the server's model, with its template?"
             yield Finding(_NAME, "fail", detail, {"rounding": rounding})
