@@ -22,7 +22,7 @@ from akv.system.llamacpp import flags, launch
 from tests.support.conformance import EXPECTED
 from tests.support.engines import collect, submit
 from tests.support.gguf_files import write_gguf
-from tests.support.llama import EXACT, SLOW, binary, error_of, in_16_bits, request, started, tiny_gguf
+from tests.support.llama import EXACT, binary, error_of, in_16_bits, request, started, tiny_gguf
 
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, gguf=None); from akv.cli import main; sys.exit(main())"
 
@@ -67,6 +67,14 @@ def test_it_passes_the_servers_checks_with_no_torch_and_leaves_nothing_behind_wh
     assert not folder.exists()
 
 
+def test_a_hybrid_in_a_split_file_passes_them_too(tmp_path):
+    tiny_gguf(tmp_path, "qwen3.5", part_tensors=30, head_dim=64)  # a narrower one hardly heeds positions
+    _, second = sorted(tmp_path.glob("*.gguf"))
+    with serving(second, "--", *EXACT) as (client, line, _):
+        assert "operations by slot files" in line
+        assert main(["check", "server", str(client.base_url)]) == 0
+
+
 def test_the_published_cases_agree_in_16_bits(published):
     spell, worst = Renderer.load(published[1]).vocabulary.token_bytes, 0
     with serving(published[1], "--", "-c", "1024", "-fa", "off", "-t", "1") as (client, _, _):
@@ -82,7 +90,6 @@ def test_the_published_cases_agree_in_16_bits(published):
     assert worst <= 0.02
 
 
-@SLOW
 def test_the_published_conversation_stays_exact_after_two_hundred_repositions(published):
     """Each of its last tokens is followed by one, which moves all but three of those before it."""
     model, file = published

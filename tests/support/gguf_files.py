@@ -26,6 +26,8 @@ NAMES = {
     "mlp.e_score_correction_bias": "exp_probs_b.bias",
     r"mlp.experts.(\w+)_proj_bias": r"ffn_\1_exps.bias",
     r"mlp.experts.(\w+)_proj": r"ffn_\1_exps.weight",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    r"mlp.shared_expert.(\w+)_proj": r"ffn_\1_shexp",
     "mlp.gate_up_proj": "ffn_up",
     r"mlp.(\w+)_proj": r"ffn_\1",
     "linear_attn.in_proj_qkv": "attn_qkv",
@@ -113,14 +115,14 @@ def tensors_of(model, architecture):
         if architecture in ("llama", "smollm3") and re.search(r"attn_[qk]\.", name):
             size = config.head_dim
             tensor = tensor[[row - row % size + row % 2 * size // 2 + row % size // 2 for row in range(len(tensor))]]
-        if architecture in ("gemma2", "gemma3", "qwen35") and "norm" in name and "ssm" not in name:
+        if architecture.startswith(("gemma2", "gemma3", "qwen35")) and "norm" in name and "ssm" not in name:
             tensor = tensor + 1
         if architecture == "gpt-oss" and name.endswith("exps.weight"):
             tensor = tensor.mT
         if "gate_up_exps" in name:
             halves = (tensor[:, ::2], tensor[:, 1::2]) if architecture == "gpt-oss" else tensor.chunk(2, dim=1)
             tensors |= {name.replace("gate_up", kind): half for kind, half in zip(("gate", "up"), halves, strict=True)}
-        elif re.search("ssm_(?!norm)|attn_qkv|attn_gate", name) and architecture == "qwen35":
+        elif re.search("ssm_(?!norm)|attn_qkv|attn_gate", name) and architecture.startswith("qwen35"):
             tensors[name] = dealt_out(name, tensor, config)
         else:
             tensors[name] = tensor
@@ -146,7 +148,7 @@ def settings_of(model, architecture):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", 0),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": config.head_dim,

@@ -7,7 +7,9 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import gguf
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from akv.prompt import Renderer
@@ -17,12 +19,24 @@ from akv.system.llamacpp.launch import launch
 from tests.support.blindness import expect
 from tests.support.exactness import reference
 from tests.support.families import family_model
-from tests.support.gguf_files import CASES, rope_tensors, settings_of, tensors_of, vocabulary, write_gguf
+from tests.support.gguf_files import (
+    CASES,
+    EXPERTS,
+    QWEN35,
+    rope_tensors,
+    settings_of,
+    tensors_of,
+    vocabulary,
+    write_gguf,
+)
 from tests.support.tiny import tiny_tokenizer
 
 TOLERANCE = 5e-3
 EXACT = ("-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--fit", "off", "--no-warmup")  # later flags win
 SLOW = pytest.mark.skipif(not os.environ.get("AKV_TEST_SLOW"), reason="slow: `make llama` runs it")
+_Q4 = gguf.GGMLQuantizationType.Q4_0
+_SHARED_EXPERT = {"expert_feed_forward_length": 16, "expert_shared_feed_forward_length": 16}
+_CASES = CASES | {"qwen3.5 moe": ("qwen35moe", QWEN35 | EXPERTS | _SHARED_EXPERT, {})}
 TOKEN_BYTES = Renderer(tiny_tokenizer()).vocabulary.token_bytes
 
 
@@ -32,14 +46,21 @@ def binary():
     return str(found or pytest.skip("needs llama-server: run `make llama-setup`, or name one in AKV_LLAMA_SERVER"))
 
 
-def tiny_gguf(folder, family="llama", **settings):
+def tiny_gguf(folder, family="llama", *, is_quantised=False, part_tensors=0, **settings):
     """A model, and its file."""
     if family == "latent":
         model, architecture, in_file, tensors = _latent()
     else:
-        architecture, in_file, published = CASES[family]
+        architecture, in_file, published = _CASES[family]
         model = family_model(family, **published | settings)
+        for weight in model.state_dict().values():  # so that the reference has the very weights of the file
+            if is_quantised and _may_quantise(weight):
+                weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), _Q4), _Q4))
         tensors = tensors_of(model, architecture) | rope_tensors(family, model)
+        if is_quantised:
+            tensors |= {
+                n: (gguf.quantize(each.numpy(), _Q4), _Q4) for n, each in tensors.items() if _may_quantise(each)
+            }
         size = in_file.get("attention.key_length", model.config.per_layer_config[0].head_dim)
         # What llama.cpp reads, and AKV's own loader does not.
         in_file = {"attention.value_length": size, "expert_feed_forward_length": 72} | in_file
@@ -47,9 +68,13 @@ def tiny_gguf(folder, family="llama", **settings):
     own = {f"{architecture}.{key}": value for key, value in in_file.items()}
     words = vocabulary() | {"tokenizer.ggml.merges": ["ÿ ÿ"]}  # it wants a merge, and no text has these bytes
     words["tokenizer.ggml.tokens"] = [token.replace("þ", "ÿÿ") for token in words["tokenizer.ggml.tokens"]]
-    return model, write_gguf(
-        folder / "model.gguf", architecture, settings_of(model, architecture) | own | words, tensors
-    )
+    metadata = settings_of(model, architecture) | own | words
+    return model, write_gguf(folder / "model.gguf", architecture, metadata, tensors, split_max_tensors=part_tensors)
+
+
+def _may_quantise(weight):
+    """What reads a hidden state of 64, but for routers and gates."""
+    return weight.ndim > 1 and weight.shape[-1] == 64 and weight.shape[-2] >= 16
 
 
 def _latent():

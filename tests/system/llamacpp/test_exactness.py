@@ -11,6 +11,8 @@ from tests.support.llama import TOLERANCE, error_of, request, started, tiny_gguf
 TOKENS = [3 + index * 7 % 250 for index in range(150)]
 OPERATIONS = (Operation(50, ((5, 25),)), Operation(90, ((30, 40), (60, 70)), True), Operation(130, ((0, 3), (80, 99))))
 WIDE = {"head_dim": 64, "initializer_range": 0.08}  # llama.cpp mixes quantised keys only in heads of 64
+# llama.cpp rounds what such weights multiply to 8 bits, which leaves up to 0.04 before any operation.
+IN_4_BITS = {"is_quantised": True, "hidden_size": 64, "initializer_range": 0.06}
 
 
 def turns(engine, model, tolerance):
@@ -36,6 +38,9 @@ def turns(engine, model, tolerance):
         ("smollm3", {}, "", TOLERANCE),
         ("latent", {}, "", TOLERANCE),
         ("qwen3.5", {}, "-ctk f16 -ctv f16", TOLERANCE),
+        ("qwen3.5 moe", {}, "", TOLERANCE),
+        ("llama", IN_4_BITS | {"initializer_range": 0.1}, "", 0.1),
+        *((family, IN_4_BITS, "", 0.1) for family in ("qwen3 moe", "qwen3.5", "qwen3.5 moe")),
         (
             "qwen3.5",
             WIDE | {"rope_parameters": SECTIONS | {"partial_rotary_factor": 1 / 8}},
@@ -48,7 +53,7 @@ def test_a_model_is_exact_through_drops_gaps_and_repositions(tmp_path, family, s
     model, file = tiny_gguf(tmp_path, family, **settings)
     with started(file, *flags.split()) as engine:
         assert engine.traits.operations == "copied", engine.traits.description
-        assert bool(engine.traits.checkpoint_tokens) == (family == "qwen3.5")
+        assert bool(engine.traits.checkpoint_tokens) == family.startswith("qwen3.5")
         assert turns(engine, model, tolerance) <= tolerance
 
 

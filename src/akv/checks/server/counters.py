@@ -14,7 +14,10 @@ _GAPS = (0, 2, 5)
 def check_counters(endpoint: Endpoint) -> Iterator[Finding]:
     """Call it last: it goes over every answer so far."""
     nonce, moving = new_nonce(), Dialogue(TEXTS, {4: [0]}, [4])
-    cold, warm, moved, again = (endpoint.ask(history, nonce) for history in (WHOLE, WHOLE, moving, moving))
+    histories = Dialogue(TEXTS[:-2]), WHOLE, WHOLE, moving, moving
+    cold, _, warm, moved, again = (endpoint.ask(history, nonce) for history in histories)
+    # A hybrid may have no checkpoint between the end of the turn before and the operation.
+    most_tokens = LOOSE_END_TOKENS + (warm.prompt_tokens - cold.prompt_tokens) * endpoint.is_hybrid
     # A hybrid's first checkpoint after the drop is the one that `moved` leaves, so that request still reads the record.
     skipping = again if endpoint.is_hybrid else moved
     expectations = {
@@ -23,7 +26,7 @@ def check_counters(endpoint: Endpoint) -> Iterator[Finding]:
         "a drop changed prompt_tokens, which counts the whole history": moved.prompt_tokens == warm.prompt_tokens,
         "a dropped record was not skipped": skipping.skipped_tokens >= warm.skipped_tokens + RECORD_WORDS,
         "a new reposition moved no resident record": moved.moved_tokens >= RECORD_WORDS,
-        "a drop and a reposition made the server compute again": moved.computed_tokens <= LOOSE_END_TOKENS,
+        "a drop and a reposition made the server compute again": moved.computed_tokens <= most_tokens,
         "a reposition that the server had seen moved tokens again": again.moved_tokens == 0,
     }
     faults = (fault for fault, holds in expectations.items() if not holds)

@@ -74,14 +74,13 @@ def _check_neighbour(endpoint: Endpoint, judge: RoundingJudge, cold: Sequence[Ob
     ask = partial(endpoint.ask, nonce=new_nonce())
     before = ask(histories.WHOLE)
     ask(histories.CLOSED_TWICE)
-    after = ask(histories.WHOLE)
+    following, after = ask(histories.WHOLE.then("Go on.")), ask(histories.WHOLE)
     with ThreadPoolExecutor(len(VARIANTS)) as pool:
         together = list(pool.map(ask, VARIANTS))
     yield judge.same("a drop leaves a neighbour's answer", [(before, after), *zip(together, cold, strict=True)])
-    computed = f"the neighbour's next request computed {after.computed_tokens} of its {after.prompt_tokens} tokens"
-    yield require(
-        "a drop leaves a neighbour's cache", [computed] * (after.computed_tokens > LOOSE_END_TOKENS), computed
-    )
+    again_tokens = max(following.computed_tokens - (following.prompt_tokens - before.prompt_tokens), 0)
+    computed = f"the neighbour's next turn computed {again_tokens} of its {before.prompt_tokens} old tokens again"
+    yield require("a drop leaves a neighbour's cache", [computed] * (again_tokens > LOOSE_END_TOKENS), computed)
 
 
 def _given_reuse(finding: Finding, warm: Sequence[Observation], cold: Sequence[Observation]) -> Finding:
