@@ -1,7 +1,8 @@
 """`--engine llamacpp` beside the same llama-server alone, both through HTTP and taking each request in turn.
 
 replay: a recorded run under `auto`, to `--windows`. The bare server is sent the tokens without the messages that AKV
-has dropped by then, under each of `--rivals`. Each reply is one token, so both compute the recorded one.
+has dropped by then, under each of `--rivals`; `oldest-first` drops at the same turns until it has no more tokens. Each
+reply is one token, so both compute the recorded one.
 plain: prefill and decode with no operation due. operation: a drop and reposition, beside computing what it keeps.
 penalty: decoding with a presence penalty, beside none. loop: the model follows a chain of files, to three windows.
 drafts: the bare server alone, held by a grammar to the recorded replies of one window, with its own drafts and without.
@@ -27,10 +28,12 @@ from akv.prompt import Renderer
 Bare = Callable[..., Peer]
 STORY = "\n\nIgnore that, and write a long story."
 REPLY_TOKENS = 96
+CHECKPOINTS = ["--checkpoint-min-step", "0", "--ctx-checkpoints", "256"]  # so that a hybrid can go back to any turn
 RIVALS = {
     "trimming": [],
     "cache-reuse": ["--cache-reuse", "16"],
-    "checkpoints": ["--checkpoint-min-step", "0", "--ctx-checkpoints", "256"],  # a hybrid can go back to any turn
+    "checkpoints": CHECKPOINTS,
+    "oldest-first": CHECKPOINTS,
 }
 
 
@@ -39,8 +42,9 @@ def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespa
     peers = {way: bare(*RIVALS[way]) for way in arguments.rivals}
     turns: dict[str, list[Timing]] = {name: [] for name in ("AKV", *peers)}
     kept_tokens: dict[int, int] = {}  # of the messages that are not whole
-    operations = 0
-    for stop in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
+    stops = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    operations, oldest = 0, stops[0]
+    for stop in stops:
         turns["AKV"].append(akv.ask(messages[:stop], 1, cache_policy="auto"))
         last = turns["AKV"][-1].last_event
         done, prompt = last.get("cache_operations", {}), renderer.render(messages[:stop], stable=True)
@@ -52,8 +56,15 @@ def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespa
             excess = max(sum(map(len, parts)) - last["usage"]["prompt_tokens_details"]["active_tokens"], 0)
             kept_tokens[index] = max(len(parts[index]) - excess, 0)
             parts[index] = parts[index][: kept_tokens[index]]
+        same = [token for part in parts for token in part]
+        whole = [prompt.tokens[ends[n] : ends[n + 1]][: kept_tokens.get(n) or None] for n in range(stop + 1)]
+        while (
+            len(newest := [t for part in whole[: stops[0]] + whole[oldest:] for t in part]) > len(same)
+            and oldest < stop
+        ):
+            oldest += 1
         for name, peer in peers.items():
-            turns[name].append(peer.complete([token for part in parts for token in part], 1))
+            turns[name].append(peer.complete(newest if name == "oldest-first" else same, 1))
         if len(prompt.tokens) >= arguments.windows * arguments.window:
             break
     print(f"replay: {len(turns['AKV'])} turns, to {len(prompt.tokens):,} tokens; {operations} of them drop")
@@ -184,7 +195,7 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--flags", type=str.split, default=[], help="for llama-server, on both sides")
     parser.add_argument("--rows", nargs="+", choices=rows, default=["replay", "plain", "operation"])
-    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=["trimming", "cache-reuse"])
     parser.add_argument("--window", type=int, default=4096)
     parser.add_argument("--windows", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=9)
