@@ -64,6 +64,7 @@ def tiny_gguf(folder, family="llama", *, is_quantised=False, part_tensors=0, **s
         size = in_file.get("attention.key_length", model.config.per_layer_config[0].head_dim)
         # What llama.cpp reads, and AKV's own loader does not.
         in_file = {"attention.value_length": size, "expert_feed_forward_length": 72} | in_file
+        in_file |= {"expert_used_count": used} if (used := settings.get("num_experts_per_tok")) else {}
         in_file |= {"attention.value_length_swa": 16, "rope.dimension_count_swa": 16} if family == "gemma 4" else {}
     own = {f"{architecture}.{key}": value for key, value in in_file.items()}
     words = vocabulary() | {"tokenizer.ggml.merges": ["ÿ ÿ"]}  # it wants a merge, and no text has these bytes

@@ -39,8 +39,10 @@ def turns(engine, model, tolerance):
         ("latent", {}, "", TOLERANCE),
         ("qwen3.5", {}, "-ctk f16 -ctv f16", TOLERANCE),
         ("qwen3.5 moe", {}, "", TOLERANCE),
-        ("llama", IN_4_BITS | {"initializer_range": 0.1}, "", 0.1),
-        *((family, IN_4_BITS, "", 0.1) for family in ("qwen3 moe", "qwen3.5", "qwen3.5 moe")),
+        ("llama", IN_4_BITS | {"initializer_range": 0.1}, "", 0.075),
+        ("qwen3.5", IN_4_BITS, "", 0.075),
+        # Every expert is used, or that rounding would now and then choose another.
+        *((family, IN_4_BITS | {"num_experts_per_tok": 4}, "", 0.075) for family in ("qwen3 moe", "qwen3.5 moe")),
         (
             "qwen3.5",
             WIDE | {"rope_parameters": SECTIONS | {"partial_rotary_factor": 1 / 8}},
