@@ -56,15 +56,13 @@ def replay(akv: Akv, bare: Bare, renderer: Renderer, arguments: argparse.Namespa
             excess = max(sum(map(len, parts)) - last["usage"]["prompt_tokens_details"]["active_tokens"], 0)
             kept_tokens[index] = max(len(parts[index]) - excess, 0)
             parts[index] = parts[index][: kept_tokens[index]]
-        same = [token for part in parts for token in part]
         whole = [prompt.tokens[ends[n] : ends[n + 1]][: kept_tokens.get(n) or None] for n in range(stop + 1)]
-        while (
-            len(newest := [t for part in whole[: stops[0]] + whole[oldest:] for t in part]) > len(same)
-            and oldest < stop
-        ):
+        opening = whole[: stops[0]]
+        while oldest < stop and sum(map(len, opening + whole[oldest:])) > sum(map(len, parts)):
             oldest += 1
         for name, peer in peers.items():
-            turns[name].append(peer.complete(newest if name == "oldest-first" else same, 1))
+            sent = opening + whole[oldest:] if name == "oldest-first" else parts
+            turns[name].append(peer.complete([token for part in sent for token in part], 1))
         if len(prompt.tokens) >= arguments.windows * arguments.window:
             break
     print(f"replay: {len(turns['AKV'])} turns, to {len(prompt.tokens):,} tokens; {operations} of them drop")

@@ -58,8 +58,8 @@ class Teller:
         if gone_count and (is_due or "?" in question or "\uff1f" in question):
             in_text = [n for n in draft.messages if kinds.get(int(n)) is PieceKind.RESULT]
             hosts = [] if max(draft.messages) in asking else results or in_text
-            text = archive.note(gone_count, (latest if results else []) if hosts else None)  # only a tool's may quote
-            noted, piece = _with_note(draft, text, PieceKind.NOTE, hosts)
+            named = latest if results else []  # only a tool's text may quote
+            noted, piece = _with_note(draft, archive.note(gone_count, named if hosts else None), PieceKind.NOTE, hosts)
             if noted.size <= room_tokens:
                 return noted, piece
         return draft, None
